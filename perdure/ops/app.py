@@ -42,11 +42,11 @@ class OperatedApp(BaseApp):
 
     def trace_with(self, provider: "TracerProvider") -> None:
         """Send spans to this OpenTelemetry provider, instead of the global one."""
-        from perdure.ops.traces import Spans
+        from perdure.ops.traces import Tracing
 
         if self._traced or self.registry.clients:
             raise ConfigError(f"Call trace_with() once, before the app {self.name} connects.")
-        self.registry.observers.append(Spans(provider, self.registry, self.sanitizer))
+        self.registry.observers.append(Tracing(provider, self.registry, self.sanitizer))
         self._traced = True
 
     @asynccontextmanager

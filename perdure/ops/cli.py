@@ -83,6 +83,6 @@ def main() -> None:
     try:
         cli(prog_name="perdure")
     except Exception as error:
-        from perdure.ops.commands.common import give_up
+        from perdure.ops.commands.errors import give_up
 
         give_up(error)

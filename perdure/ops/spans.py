@@ -1,16 +1,16 @@
 """Folds the entries of one run into spans: what it did or waited for, from when to when."""
 
-import math
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from perdure.ops.views import failure_line, shown
 from perdure_actors.replay import journal as verbs
 from perdure_actors.status import NANO, Phase, Status
 from perdure_streams import entries as kinds
 from perdure_streams.entries import Entry
 from perdure_streams.ids import split_address
-from perdure_streams.vault import Vault, view
+from perdure_streams.vault import Vault
 
 
 @dataclass(slots=True)
@@ -36,22 +36,6 @@ class Span:
     run: str | None = None
     tokens: int = 0
     cost: float = 0.0
-
-
-def jsonable(value: Any) -> Any:
-    """The same in JSON's types."""
-    if isinstance(value, dict):
-        return {str(key): jsonable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [jsonable(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    return value if value is None or isinstance(value, str | int | float) else str(value)
-
-
-def shown(payload: bytes) -> Any:
-    """The view that was stored, by a process that knew the app's own secret names and shapes."""
-    return jsonable(view(payload)) if payload else None
 
 
 class Fold:
@@ -267,11 +251,3 @@ class Fold:
 
     def _on_state(self, entry: Entry) -> None:
         self._point(entry, "state", "state committed")
-
-
-def failure_line(payload: bytes) -> str:
-    """The type and message of a stored exception, from its sanitized view."""
-    failure = shown(payload)
-    if not isinstance(failure, dict):
-        return str(failure)
-    return f"{failure.get('type', 'Error')}: {failure.get('message', '…')}".removesuffix(": ")

@@ -1,30 +1,24 @@
-"""What a run did and when, and its tree of children, as plain data that is fit to show.
+"""What a run did and when, as plain data that is fit to show.
 
 Times are the server's, in milliseconds. Values are sanitized views made of JSON's types. Text is
 still the user's: whatever draws it must keep it from being taken for markup or terminal codes.
 """
 
-import asyncio
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from perdure.ops.spans import Fold, Span, shown
+from perdure.ops.spans import Fold, Span
+from perdure.ops.views import sanitized, shown
 from perdure_actors.messages import refusal
 from perdure_actors.queries import status_of
 from perdure_actors.status import Status
-from perdure_streams.sanitizer import Sanitizer
 from perdure_streams.store import reading
 from perdure_streams.store.reading import RunRecord
 from perdure_streams.store.store import Store
 
-__all__ = ["Node", "Span", "Timeline", "sanitized", "timeline", "tree"]
-
 MOST_SPANS = 300
 MOST_ENTRIES = 6000
 MOST_BYTES = 32 * 2**20
-MOST_NODES = 200
-MOST_DEPTH = 16
 
 
 @dataclass
@@ -42,34 +36,9 @@ class Timeline:
     trimmed: bool = False
 
 
-@dataclass
-class Node:
-    status: Status
-    #: "supervised", "detached" or empty.
-    bond: str = ""
-    children: list["Node"] = field(default_factory=list)
-    #: Whether it has children that were left out.
-    more: bool = False
-
-    def walk(self, depth: int = 0) -> Iterator[tuple[int, "Node"]]:
-        yield depth, self
-        for child in self.children:
-            yield from child.walk(depth + 1)
-
-
-def sanitized(status: Status, sanitizer: Sanitizer) -> Status:
-    """A status holds exact text. This one can be shown."""
-    return replace(
-        status,
-        error=status.error and sanitizer.text(status.error),
-        waiting_for=status.waiting_for and sanitizer.text(status.waiting_for),
-        plan=[replace(item, text=sanitizer.text(item.text)) for item in status.plan[:MOST_NODES]],
-    )
-
-
 async def timeline(store: Store, run_id: str, after: int | None = None) -> Timeline:
     """Of a huge run, the beginning and the end; or with `after`, what follows that event."""
-    record = await _record(store, run_id, 0)
+    record = await existing_run(store, run_id)
     status = sanitized(status_of(record, store.vault), store.vault.sanitizer)
     fields, fold = record.fields, Fold(store.vault)
     start = int(fields["created"]) // 1000
@@ -127,37 +96,7 @@ async def _read(store: Store, into: Timeline, fold: Fold, low: int, high: int) -
     return low
 
 
-async def tree(store: Store, run_id: str, most: int = MOST_NODES) -> Node:
-    """The run and up to `most` of its descendants, the nearest first."""
-    record = await _record(store, run_id, most + 1)
-    root = _node(record, store)
-    level, seen = [(root, record.children)], {run_id}
-    for depth in range(MOST_DEPTH + 1):
-        wanted: list[tuple[Node, str]] = []
-        for node, children in level:
-            # A run can await one that is elsewhere in the tree, or above it.
-            new = [child for child in children if child not in seen]
-            taken = new[: most + 1 - len(seen) if depth < MOST_DEPTH else 0]
-            node.more = len(taken) < len(new) or len(children) > most
-            wanted += ((node, child) for child in taken)
-            seen.update(taken)
-        each = most + 1 if len(seen) <= most else 1
-        records = await asyncio.gather(*(reading.run_record(store, id, each) for _, id in wanted))
-        level = []
-        for (parent, _), found in zip(wanted, records, strict=True):
-            if found is not None:
-                parent.children.append(_node(found, store))
-                level.append((parent.children[-1], found.children))
-    return root
-
-
-def _node(record: RunRecord, store: Store) -> Node:
-    fields = record.fields
-    status = replace(status_of(record, store.vault), children=[])
-    return Node(sanitized(status, store.vault.sanitizer), fields.get("bond", ""))
-
-
-async def _record(store: Store, run_id: str, children: int) -> RunRecord:
+async def existing_run(store: Store, run_id: str, children: int = 0) -> RunRecord:
     record = await reading.run_record(store, run_id, children)
     if record is None:
         raise refusal("missing", run_id, b"", store.vault)

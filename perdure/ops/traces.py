@@ -30,7 +30,7 @@ _NANOSECONDS = 1_000_000  # in a millisecond
 _OUTCOMES = {CONTINUE: "continued", PARKED: "parked"}
 
 
-class Spans(Observer):
+class Tracing(Observer):
     def __init__(self, provider: TracerProvider, registry: Registry, sanitizer: Sanitizer) -> None:
         self._tracer = provider.get_tracer("perdure")
         self._registry, self._sanitizer = registry, sanitizer

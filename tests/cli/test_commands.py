@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from perdure.ops.commands.output import harmless, one_line
+from perdure.ops.text import harmless, one_line
 from perdure_streams.store.retention import Pass
 from tests.support.audit import revokers
 from tests.support.processes import phase, until

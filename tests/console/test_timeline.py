@@ -6,7 +6,8 @@ import pytest
 
 from perdure import Actor, Retry, RunNotFound, current_step, emit, handler, step, wait_signal
 from perdure.ops import timeline as module
-from perdure.ops.timeline import timeline, tree
+from perdure.ops.timeline import timeline
+from perdure.ops.tree import tree
 from tests.support.processes import phase, until
 
 SECRET = "sk-ant-api03-" + "Zq8xW2" * 12

@@ -1,1 +1,4 @@
-"""The commands of the command line, a module for each group."""
+"""The commands. Each is a plain function with Typer's annotations, which `cli.COMMANDS` names.
+
+One that raises `PerdureError` or `Refused` ends with one line on stderr and a non-zero exit.
+"""

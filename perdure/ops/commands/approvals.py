@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 from perdure.agents.records import ApprovalRequest, Scope
-from perdure.ops.commands import common
-from perdure.ops.commands.common import connected, existing_app
-from perdure.ops.commands.output import ago, compact, draw, one_line, print_json, table, text
-from perdure.ops.spans import jsonable
+from perdure.ops.commands import options
+from perdure.ops.commands.apps import connected, existing_app
+from perdure.ops.commands.output import compact, draw, print_json, since, table, text
+from perdure.ops.text import one_line
+from perdure.ops.views import jsonable
 
 approvals = typer.Typer()
 
@@ -27,11 +28,11 @@ def _app(context: typer.Context, app: str | None) -> str | None:
 @approvals.callback(invoke_without_command=True)
 def pending(
     context: typer.Context,
-    project: common.ProjectOption = None,
-    session: common.SessionOption = None,
-    limit: Annotated[int, typer.Option("--limit", "-n", min=1, help="The most to list.")] = 50,
-    app: common.AppOption = None,
-    as_json: common.JsonOption = False,
+    project: options.ProjectOption = None,
+    session: options.SessionOption = None,
+    limit: options.LimitOption = 50,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """List the requests that wait for a decision, oldest first, or answer one."""
     context.obj = app
@@ -56,7 +57,7 @@ def _draw_requests(requests: list[ApprovalRequest]) -> None:
         if request.masked:
             arguments.append("\nA mask hides part of what this allows.", "yellow")
         rows.add_row(
-            *map(text, (request.id, request.tool, request.run_id, ago(request.created))),
+            *map(text, (request.id, request.tool, request.run_id, since(request.created))),
             text(", ".join(request.scopes)),
             arguments,
         )
@@ -70,8 +71,8 @@ def grant(
     scope: Annotated[Scope, typer.Option(help="Also allow the tool's other calls in it.")] = "once",
     expires_in: Annotated[float | None, typer.Option(help="Seconds that the grant lasts.")] = None,
     by: ByOption = None,
-    app: common.AppOption = None,
-    as_json: common.JsonOption = False,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Allow a request."""
     who, found = by or getpass.getuser(), existing_app(_app(context, app))
@@ -89,8 +90,8 @@ def deny(
     request: RequestArgument,
     reason: Annotated[str, typer.Option(help="What the run is told.")] = "",
     by: ByOption = None,
-    app: common.AppOption = None,
-    as_json: common.JsonOption = False,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Refuse a request."""
     who, found = by or getpass.getuser(), existing_app(_app(context, app))
@@ -101,10 +102,10 @@ def deny(
 @approvals.command()
 def grants(
     context: typer.Context,
-    project: common.ProjectOption = None,
-    session: common.SessionOption = None,
-    app: common.AppOption = None,
-    as_json: common.JsonOption = False,
+    project: options.ProjectOption = None,
+    session: options.SessionOption = None,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """List the standing grants."""
     found = existing_app(_app(context, app))
@@ -128,8 +129,8 @@ def revoke(
     context: typer.Context,
     id: Annotated[str, typer.Argument(metavar="GRANT", help="The id of a standing grant.")],
     by: ByOption = None,
-    app: common.AppOption = None,
-    as_json: common.JsonOption = False,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """End a standing grant."""
     who, found = by or getpass.getuser(), existing_app(_app(context, app))

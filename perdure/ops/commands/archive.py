@@ -13,7 +13,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from perdure.ops.archive import Summary, export_app, import_app, rotate_seal_key
-from perdure.ops.commands.common import AppOption, JsonOption, existing_app, find_app
+from perdure.ops.commands.apps import existing_app, find_app
+from perdure.ops.commands.options import AppOption, JsonOption
 
 FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="The archive.")]
 

@@ -7,18 +7,19 @@ from dataclasses import asdict
 
 import typer
 
-from perdure.ops.commands import common
-from perdure.ops.commands.common import FAILED, connected, existing_app
+from perdure.ops.commands import options
+from perdure.ops.commands.apps import connected, existing_app
+from perdure.ops.commands.errors import FAILED
 from perdure.ops.commands.output import draw, print_json, table, text
 from perdure.ops.commands.rehearsal import STAYS_PARKED, rehearse
 from perdure_actors.listing import Filter
 
 
 def check(
-    target: common.TargetArgument,
-    name: common.NameOption = None,
-    project: common.ProjectOption = None,
-    as_json: common.JsonOption = False,
+    target: options.TargetArgument,
+    name: options.NameOption = None,
+    project: options.ProjectOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Replay unfinished runs against this code, and list those that it would not carry on.
 

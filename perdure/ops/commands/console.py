@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from perdure.app import App
-from perdure.ops.commands.common import AppOption, connected, load_app
+from perdure.ops.commands.apps import connected, load_app
+from perdure.ops.commands.options import AppOption
 from perdure.ops.console import PORT, serve_console
 
 

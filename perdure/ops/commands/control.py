@@ -8,10 +8,13 @@ from typing import Annotated, Any, Literal
 import typer
 
 from perdure.app import App
-from perdure.ops.commands import common
-from perdure.ops.commands.common import FAILED, Refused, confirm, connected, existing_app
-from perdure.ops.commands.output import one_line, print_json
+from perdure.ops.commands import options
+from perdure.ops.commands.apps import connected, existing_app
+from perdure.ops.commands.errors import FAILED, Refused
+from perdure.ops.commands.options import confirm
+from perdure.ops.commands.output import print_json
 from perdure.ops.commands.runs import existing_actor
+from perdure.ops.text import one_line
 from perdure_actors.errors import RunFinished
 from perdure_actors.listing import Filter, statuses
 from perdure_actors.run import Run
@@ -22,7 +25,7 @@ AT_ONCE = 256
 
 RunsArgument = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[RUN]...", callback=common.utf8, help="Ids, in place of filters."),
+    typer.Argument(metavar="[RUN]...", callback=options.utf8, help="Ids, in place of filters."),
 ]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Only list the runs.")]
 
@@ -90,16 +93,16 @@ def _report(errors: dict[str, str | None], past: str, as_json: bool) -> None:
 
 def cancel(
     runs: RunsArgument = None,
-    phase: common.PhaseOption = None,
-    name: common.NameOption = None,
-    parent: common.ParentOption = None,
-    project: common.ProjectOption = None,
-    session: common.SessionOption = None,
+    phase: options.PhaseOption = None,
+    name: options.NameOption = None,
+    parent: options.ParentOption = None,
+    project: options.ProjectOption = None,
+    session: options.SessionOption = None,
     force: Annotated[bool, typer.Option("--force", help="Run none of their cleanup.")] = False,
     dry_run: DryRunOption = False,
-    yes: common.YesOption = False,
-    app: common.AppOption = None,
-    as_json: common.JsonOption = False,
+    yes: options.YesOption = False,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Cancel runs and their child tasks. Filters choose among the unfinished."""
     if phase is not None and phase.finished:
@@ -118,20 +121,20 @@ def cancel(
 
 def resume(
     runs: RunsArgument = None,
-    phase: common.PhaseOption = None,
-    name: common.NameOption = None,
-    parent: common.ParentOption = None,
-    project: common.ProjectOption = None,
-    session: common.SessionOption = None,
+    phase: options.PhaseOption = None,
+    name: options.NameOption = None,
+    parent: options.ParentOption = None,
+    project: options.ProjectOption = None,
+    session: options.SessionOption = None,
     on_divergence: Annotated[
         Literal["park", "keep", "rerun"],
         typer.Option(help="What to do with a recorded call whose arguments have changed."),
     ] = "park",
     fresh: Annotated[bool, typer.Option("--fresh", help="Keep no finished step.")] = False,
     dry_run: DryRunOption = False,
-    yes: common.YesOption = False,
-    app: common.AppOption = None,
-    as_json: common.JsonOption = False,
+    yes: options.YesOption = False,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Run them again, keeping finished steps. Filters choose among the parked and the failed."""
     phases = [Phase.PARKED, Phase.FAILED]
@@ -141,11 +144,11 @@ def resume(
 
 
 def delete(
-    subject: common.SubjectArgument,
-    key: common.KeyArgument = None,
-    yes: common.YesOption = False,
-    app: common.AppOption = None,
-    as_json: common.JsonOption = False,
+    subject: options.SubjectArgument,
+    key: options.KeyArgument = None,
+    yes: options.YesOption = False,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Cancel and erase a run or an actor, with its child tasks. This cannot be undone."""
     found = existing_app(app)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 import uvloop
 
-from perdure.ops.commands.common import FAILED, Refused
+from perdure.ops.commands.errors import FAILED, Refused
 from perdure.ops.commands.output import terminal
 from perdure.ops.demo import desk, story, view
 

@@ -12,11 +12,12 @@ import uvloop
 from watchfiles import PythonFilter, awatch
 
 from perdure.app import App
-from perdure.ops.commands.common import TargetArgument, load_app, set_up_logging
-from perdure.ops.commands.output import one_line
+from perdure.ops.commands.apps import load_app
+from perdure.ops.commands.options import TargetArgument
 from perdure.ops.commands.pool import Child
-from perdure.ops.commands.serving import Plan, Stop
+from perdure.ops.commands.serving import Plan, Stop, set_up_logging
 from perdure.ops.console import PORT, serve_console
+from perdure.ops.text import one_line
 from perdure_actors.options import DEFAULT_QUEUE
 from perdure_actors.worker.worker import CONCURRENCY
 

@@ -10,9 +10,11 @@ import uvloop
 
 from perdure.app import App
 from perdure.base import wanted_partitions
-from perdure.ops.commands import common
-from perdure.ops.commands.common import FAILED, find_app
-from perdure.ops.commands.output import coloured, draw, duration, print_json, table, text
+from perdure.ops.commands import options
+from perdure.ops.commands.apps import find_app
+from perdure.ops.commands.errors import FAILED
+from perdure.ops.commands.output import coloured, draw, print_json, table, text
+from perdure.ops.text import duration
 from perdure_actors.services import SERVICE_QUEUE
 from perdure_actors.status import Phase
 from perdure_streams.errors import ConfigError, Unreadable
@@ -36,7 +38,7 @@ class Check:
     fix: tuple[str, ...] = ()
 
 
-def doctor(app: common.AppOption = None, as_json: common.JsonOption = False) -> None:
+def doctor(app: options.AppOption = None, as_json: options.JsonOption = False) -> None:
     """Check the server's settings, the seal key and the workers. It exits with 1 on a problem."""
     checks = uvloop.run(_examine(find_app(app)))
     if as_json:
@@ -119,7 +121,7 @@ async def _fleet(app: App, store: Store) -> AsyncIterator[Check]:
             yield Check("workers", "warning", f"None serves the queue {queue}. Start one:", fix)
     for worker in workers if live else ():
         if worker not in live:
-            silence = duration((now - worker["beat"]) / 1000)
+            silence = duration(now - worker["beat"])
             words = f"Process {worker['pid']} on {worker['host']} has been silent for {silence}."
             yield Check("workers", "warning", words)
     tally = ", ".join(f"{runs[phase]:,} {phase}" for phase in Phase if runs[phase])
@@ -130,7 +132,7 @@ async def _fleet(app: App, store: Store) -> AsyncIterator[Check]:
         yield Check("runs", "ok", f"{tally or 'None yet'}.")
 
 
-def keygen(as_json: common.JsonOption = False) -> None:
+def keygen(as_json: options.JsonOption = False) -> None:
     """Print a new key for PERDURE_SEAL_KEY. Give the same one to every process of an app."""
     if as_json:
         print_json({"key": generate_seal_key()})

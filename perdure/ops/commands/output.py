@@ -1,10 +1,11 @@
 """Printing. What users and models wrote is only ever text: no markup, no terminal escapes."""
 
 import json
-import re
 import sys
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
+
+from perdure.ops.text import ago, harmless, one_line
 
 # A worker prints no tables, and starts sooner without rich.
 if TYPE_CHECKING:
@@ -12,8 +13,6 @@ if TYPE_CHECKING:
     from rich.table import Table
     from rich.text import Text
 
-# Controls, the marks that reorder text, and the surrogates that stand for undecodable bytes.
-_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPE_COLUMNS = 240
 COLOURS = {
     **dict.fromkeys(("done", "ok"), "green"),
@@ -23,15 +22,6 @@ COLOURS = {
     **dict.fromkeys(("queued", "cancelled", "dropped"), "dim"),
     "parked": "magenta",
 }
-
-
-def harmless(text: str) -> str:
-    """The text, with whatever a terminal would act on spelled out."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def one_line(text: str) -> str:
-    return " ".join(line.strip() for line in harmless(text).split("\n"))
 
 
 def compact(value: Any) -> str:
@@ -79,12 +69,5 @@ def draw(*parts: "RenderableType") -> None:
         console.print(part)
 
 
-def duration(seconds: float) -> str:
-    for size, unit in ((86400, "d"), (3600, "h"), (60, "min"), (1, "s")):
-        if seconds >= size:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{max(seconds, 0) * 1000:.0f} ms"
-
-
-def ago(moment: datetime) -> str:
-    return duration((datetime.now(UTC) - moment).total_seconds()) + " ago"
+def since(moment: datetime) -> str:
+    return ago(max(datetime.now(UTC) - moment, timedelta()) / timedelta(milliseconds=1))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from perdure.app import App
-from perdure.ops.spans import failure_line
+from perdure.ops.views import failure_line
 from perdure_actors.client import Client
 from perdure_actors.definitions import Definition
 from perdure_actors.listing import Filter, statuses

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from perdure.app import App
-from perdure.ops.commands import common
-from perdure.ops.commands.common import Refused, connected, existing_app
-from perdure.ops.commands.output import ago, coloured, draw, duration, print_json, table, text
-from perdure.ops.commands.views import status_view
-from perdure.ops.spans import jsonable
+from perdure.ops.commands import options
+from perdure.ops.commands.apps import connected, existing_app
+from perdure.ops.commands.errors import Refused
+from perdure.ops.commands.output import coloured, draw, print_json, since, table, text
+from perdure.ops.text import duration
+from perdure.ops.views import state_view, status_view
 from perdure_actors.errors import RunNotFound
 from perdure_actors.listing import Filter, statuses
 from perdure_actors.queries import read_ledger
@@ -25,14 +26,14 @@ NOTE_CHARS = 120
 
 
 def ls(
-    phase: common.PhaseOption = None,
-    name: common.NameOption = None,
-    parent: common.ParentOption = None,
-    project: common.ProjectOption = None,
-    session: common.SessionOption = None,
-    limit: Annotated[int, typer.Option("--limit", "-n", min=1, help="The most to list.")] = 50,
-    app: common.AppOption = None,
-    as_json: common.JsonOption = False,
+    phase: options.PhaseOption = None,
+    name: options.NameOption = None,
+    parent: options.ParentOption = None,
+    project: options.ProjectOption = None,
+    session: options.SessionOption = None,
+    limit: options.LimitOption = 50,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """List runs, newest first."""
     where = Filter(phase, name, parent, project, session)
@@ -64,9 +65,9 @@ def _listing(found: list[Status]) -> Any:
     for run in found:
         note = text(run.error or run.waiting_for, "dim")
         note.truncate(NOTE_CHARS, overflow="ellipsis")
-        took = duration((run.ended - run.created).total_seconds()) if run.ended else ""
+        took = duration((run.ended - run.created).total_seconds() * 1000) if run.ended else ""
         rows.add_row(
-            text(run.id), text(run.name), coloured(run.phase), ago(run.created), took, note
+            text(run.id), text(run.name), coloured(run.phase), since(run.created), took, note
         )
     return rows
 
@@ -86,8 +87,8 @@ def state(
     type_name: Annotated[str, typer.Argument(metavar="TYPE", help="The type of the actor.")],
     key: Annotated[str, typer.Argument(metavar="KEY", help="The actor's key.")],
     at: Annotated[int | None, typer.Option(min=0, help="As it was at this event.")] = None,
-    app: common.AppOption = None,
-    as_json: common.JsonOption = False,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Print an actor's committed state, sanitized. It needs the app's code, and no worker."""
     target = existing_app(app, needs_code=True)
@@ -99,9 +100,7 @@ def state(
     async def read(app: App) -> dict[str, Any]:
         ledger = await read_ledger(app.client.store, await existing_actor(app, type_name, key), at)
         actor = read_only(kind, key, *(ledger.committed_state() if ledger else ({}, 0)))
-        plain = flatten(dict(actor), "the state")
-        # Field by field, so that a long one does not crowd the others out of the view.
-        return {name: jsonable(app.sanitizer.view({name: plain[name]})).get(name) for name in plain}
+        return state_view(flatten(dict(actor), "the state"), app.sanitizer)
 
     fields = connected(target, read)
     if as_json:

@@ -5,10 +5,13 @@ from typing import Annotated, Any
 import typer
 
 from perdure.app import App
-from perdure.ops.commands import common
-from perdure.ops.commands.common import Refused, connected, existing_app, find_app, parse_json
-from perdure.ops.commands.output import compact, harmless, one_line, print_json
-from perdure.ops.spans import jsonable
+from perdure.ops.commands import options
+from perdure.ops.commands.apps import connected, existing_app, find_app
+from perdure.ops.commands.errors import Refused
+from perdure.ops.commands.options import parse_json
+from perdure.ops.commands.output import compact, print_json
+from perdure.ops.text import harmless, one_line
+from perdure.ops.views import jsonable
 from perdure_actors.definitions import Target
 from perdure_actors.options import Options, checked
 from perdure_streams.codec import flatten
@@ -29,15 +32,15 @@ def spawn(
     project: Annotated[str | None, typer.Option(help="The project it belongs to.")] = None,
     session: Annotated[str | None, typer.Option(help="The session it belongs to.")] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Print its result, sanitized.")] = False,
-    app: common.AppOption = None,
-    as_json: common.JsonOption = False,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Start a task, or send a message to an actor, and print the run's id."""
     found = find_app(app, needs_code=True)
-    options = Options(
+    given = Options(
         id=id, queue=queue, delay=delay, timeout=timeout, project=project, session=session
     )
-    target = _target(found, name, key, checked(options))
+    target = _target(found, name, key, checked(given))
     args, kwargs = target.definition.signature.from_json(*_parsed(arguments or []))
 
     async def start(app: App) -> dict[str, Any]:
@@ -51,7 +54,7 @@ def spawn(
         print(harmless(compact(outcome["result"]) if wait else outcome["id"]))
 
 
-def _target(app: App, name: str, key: str | None, options: Options) -> Target:
+def _target(app: App, name: str, key: str | None, given: Options) -> Target:
     definition = app.registry.definitions.get(name)
     if definition is None:
         known = ", ".join(app.registry.definitions) or "none"
@@ -59,10 +62,10 @@ def _target(app: App, name: str, key: str | None, options: Options) -> Target:
     if definition.actor is None:
         if key is not None:
             raise Refused(f"{name} is a task, so it has no key. Leave out --key, or use --id.")
-        return Target(definition, None, options)
+        return Target(definition, None, given)
     if key is None:
         raise Refused(f"{name} is a handler. Say which {definition.actor.name} with --key.")
-    return Target(definition, app.address(definition.actor.cls, key), options)
+    return Target(definition, app.address(definition.actor.cls, key), given)
 
 
 def _parsed(words: list[str]) -> tuple[list[Any], dict[str, Any]]:
@@ -90,11 +93,11 @@ async def _result(app: App, run_id: str) -> Any:
 
 
 def signal(
-    run: common.RunArgument,
+    run: options.RunArgument,
     name: Annotated[str, typer.Argument(metavar="NAME", help="The name of the signal.")],
     value: Annotated[str, typer.Argument(metavar="[JSON]", help="@path reads it.")] = "null",
-    app: common.AppOption = None,
-    as_json: common.JsonOption = False,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Send a signal, which is kept until the run takes it."""
     plain = parse_json(value, "The signal's value")

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import logging
 import os
 import signal
 import socket
@@ -15,7 +16,8 @@ from typing import Any, NamedTuple, Self
 import uvloop
 
 from perdure.app import App
-from perdure.ops.commands.common import give_up, load_app, set_up_logging
+from perdure.ops.commands.apps import load_app
+from perdure.ops.commands.errors import give_up
 
 # A batch of runs allocates thousands of objects that reference counts alone free. At Python's own
 # threshold they are scanned, and promoted, several times before that.
@@ -72,6 +74,11 @@ class Stop:
     def _soon(self, callback: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # The loop has closed, so the process is ending anyway.
             self._loop.call_soon_threadsafe(callback)
+
+
+def set_up_logging() -> None:
+    """Log at INFO to stderr. This changes nothing if the app has set logging up itself."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")
 
 
 def prepare(target: str) -> App:

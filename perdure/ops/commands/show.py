@@ -9,21 +9,23 @@ from rich.text import Text
 from rich.tree import Tree
 
 from perdure.app import App
-from perdure.ops.commands import common
-from perdure.ops.commands.common import connected, existing_app
+from perdure.ops.commands import options
+from perdure.ops.commands.apps import connected, existing_app
 from perdure.ops.commands.output import (
     COLOURS,
-    ago,
     coloured,
     compact,
     draw,
-    duration,
     print_json,
+    since,
     table,
     text,
 )
-from perdure.ops.commands.views import knows_secrets, status_view
-from perdure.ops.timeline import Node, Span, Timeline, timeline, tree
+from perdure.ops.spans import Span
+from perdure.ops.text import duration
+from perdure.ops.timeline import Timeline, timeline
+from perdure.ops.tree import Node, tree
+from perdure.ops.views import knows_secrets, status_view
 
 BAR_COLUMNS = 20
 DETAIL_CHARS = 160
@@ -32,12 +34,12 @@ UNNAMED = ("queue", "timer", "parked", "resume")
 
 
 def show(
-    run: common.RunArgument,
+    run: options.RunArgument,
     after: Annotated[
         int | None, typer.Option(min=0, help="Of a long run, the part after this event.")
     ] = None,
-    app: common.AppOption = None,
-    as_json: common.JsonOption = False,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Draw what a run did and when, and its tree of children."""
 
@@ -69,8 +71,8 @@ def show(
 def _summary(line: Timeline) -> Table:
     status, usage = line.status, line.status.usage
     facts = {
-        "created": f"{status.created:%Y-%m-%d %H:%M:%S} UTC, {ago(status.created)}",
-        "took": status.ended and duration((line.end - line.start) / 1000),
+        "created": f"{status.created:%Y-%m-%d %H:%M:%S} UTC, {since(status.created)}",
+        "took": status.ended and duration(line.end - line.start),
         "parent": status.parent,
         "project": status.project,
         "session": status.session,
@@ -100,8 +102,8 @@ def _waterfall(line: Timeline) -> Table:
         end = line.end if span.end is None else span.end
         rows.add_row(
             str(span.seq),
-            duration((span.start - line.start) / 1000),
-            duration((end - span.start) / 1000) if end > span.start else "",
+            duration(span.start - line.start),
+            duration(end - span.start) if end > span.start else "",
             _bar(line, span, end),
             _described(span),
         )

@@ -8,12 +8,11 @@ import typer
 from rich.text import Text
 
 from perdure.app import App
-from perdure.ops.commands import common
-from perdure.ops.commands.common import connected, existing_app
+from perdure.ops.commands import options
+from perdure.ops.commands.apps import connected, existing_app
 from perdure.ops.commands.output import compact, print_json, terminal, text
 from perdure.ops.commands.runs import existing_actor
-from perdure.ops.commands.views import knows_secrets
-from perdure.ops.spans import jsonable, shown
+from perdure.ops.views import jsonable, knows_secrets, shown
 from perdure_actors.events import event_of, follow, run_entries
 from perdure_actors.status import Event
 from perdure_streams import entries as kinds
@@ -28,14 +27,14 @@ LINE_CHARS = 2000
 
 
 def tail(
-    subject: common.SubjectArgument,
-    key: common.KeyArgument = None,
+    subject: options.SubjectArgument,
+    key: options.KeyArgument = None,
     after: Annotated[int, typer.Option(min=0, help="Start after this event.")] = 0,
     live: Annotated[
         bool, typer.Option("--follow/--no-follow", help="Wait for events to come.")
     ] = True,
-    app: common.AppOption = None,
-    as_json: common.JsonOption = False,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Print the events of a run until it ends, or those of an actor.
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 import uvloop
 
-from perdure.ops.commands.common import TargetArgument
+from perdure.ops.commands.options import TargetArgument
 from perdure.ops.commands.pool import serve_pool
 from perdure.ops.commands.serving import Plan, Stop, prepare, serve
 from perdure_actors.options import DEFAULT_QUEUE

@@ -11,7 +11,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from perdure.ops.console.rendering import app_of, link, page
-from perdure.ops.timeline import sanitized, timeline, tree
+from perdure.ops.timeline import timeline
+from perdure.ops.tree import tree
+from perdure.ops.views import sanitized, state_view
 from perdure_actors.listing import Filter, statuses
 from perdure_actors.queries import status_of, stored_state
 from perdure_actors.status import Status
@@ -163,8 +165,8 @@ async def actor(request: Request) -> Response:
     low = max(min(at - NEARBY_EVENTS, top - 2 * NEARBY_EVENTS), 0)
     nearby = await reading.read(store, address, low, low + 2 * NEARBY_EVENTS)
     try:
-        state, version = await stored_state(store, address, at)
-        state = store.vault.sanitizer.view(state)
+        stored, version = await stored_state(store, address, at)
+        state = state_view(stored, store.vault.sanitizer)
     except HistoryTrimmed:
         state, version = None, 0
     events = [(entry, _changes_state(entry)) for entry in (nearby.page.entries if nearby else ())]

@@ -11,14 +11,13 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 
 from perdure.app import App
-from perdure.ops.commands.output import harmless
-from perdure.ops.spans import jsonable
+from perdure.ops.text import ago, duration, harmless
+from perdure.ops.views import jsonable
 from perdure_actors.errors import RunNotFound
 from perdure_actors.status import Phase, moment
 from perdure_streams.errors import Unavailable
 from perdure_streams.ids import split_address
 
-_UNITS = ((86_400_000, "d"), (3_600_000, "h"), (60_000, "min"))
 _CODES: dict[type[Exception], int] = {RunNotFound: 404, Unavailable: 503}
 
 
@@ -35,23 +34,6 @@ def link(path: str, /, **query: object) -> str:
 
 def milliseconds(time: datetime | float) -> int:
     return round(time.timestamp() * 1000 if isinstance(time, datetime) else time)
-
-
-def duration(span: float) -> str:
-    """Of so many milliseconds."""
-    for size, unit in _UNITS:
-        if span >= size:
-            return f"{round(span / size, 1):g} {unit}"
-    return f"{span / 1000:.3g} s" if span >= 1000 else f"{max(span, 0):.0f} ms"
-
-
-def ago(span: float) -> str:
-    """Of a time so many milliseconds back. It is coarse, so that a live page stays calm."""
-    for size, unit in (*_UNITS, (1000, "s")):
-        if abs(span) >= size:
-            amount = f"{abs(span) // size:.0f} {unit}"
-            return f"{amount} ago" if span > 0 else f"in {amount}"
-    return "just now"
 
 
 def stamp(time: datetime | float) -> str:
