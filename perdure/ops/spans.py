@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from perdure.ops.advice import for_operators
 from perdure.ops.views import failure_line, shown
 from perdure_actors.replay import journal as verbs
 from perdure_actors.status import NANO, Phase, Status
@@ -135,7 +136,7 @@ class Fold:
     def _on_parked(self, entry: Entry) -> None:
         self._close("queue", entry.time)
         span = self._begin("parked", entry, "parked", "parked")
-        span.error = self._vault.sanitizer.text(str(entry.info))
+        span.error = for_operators(self._vault.sanitizer.text(str(entry.info)))
 
     def _on_takeover(self, entry: Entry) -> None:
         for key, span in list(self._open.items()):

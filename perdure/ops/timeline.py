@@ -12,6 +12,7 @@ from perdure.ops.views import sanitized, shown
 from perdure_actors.messages import refusal
 from perdure_actors.queries import status_of
 from perdure_actors.status import Status
+from perdure_streams.errors import InvalidArguments
 from perdure_streams.store import reading
 from perdure_streams.store.reading import RunRecord
 from perdure_streams.store.store import Store
@@ -39,6 +40,7 @@ class Timeline:
 async def timeline(store: Store, run_id: str, after: int | None = None) -> Timeline:
     """Of a huge run, the beginning and the end; or with `after`, what follows that event."""
     record = await existing_run(store, run_id)
+    check_event(record.fields["actor"], after, record.cursor)
     status = sanitized(status_of(record, store.vault), store.vault.sanitizer)
     fields, fold = record.fields, Fold(store.vault)
     start = int(fields["created"]) // 1000
@@ -101,3 +103,10 @@ async def existing_run(store: Store, run_id: str, children: int = 0) -> RunRecor
     if record is None:
         raise refusal("missing", run_id, b"", store.vault)
     return record
+
+
+def check_event(address: str, number: int | None, last: int) -> None:
+    if number is not None and number > last:
+        raise InvalidArguments(
+            f"{address.removeprefix('/')} has no event {number}. Its last is {last}."
+        )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from perdure.base import BaseApp
+from perdure.ops.advice import for_operators
 from perdure_actors.status import Phase, PlanItem, Status
 from perdure_streams.sanitizer import Sanitizer
 from perdure_streams.store import reading
@@ -34,7 +35,8 @@ def failure_line(payload: bytes) -> str:
     failure = shown(payload)
     if not isinstance(failure, dict):
         return str(failure)
-    return f"{failure.get('type', 'Error')}: {failure.get('message', '…')}".removesuffix(": ")
+    line = f"{failure.get('type', 'Error')}: {failure.get('message', '…')}"
+    return for_operators(line.removesuffix(": "))
 
 
 def state_view(state: dict[str, Any], sanitizer: Sanitizer) -> dict[str, Any]:
@@ -46,7 +48,7 @@ def sanitized(status: Status, sanitizer: Sanitizer) -> Status:
     """A status holds exact text. This one can be shown."""
     return replace(
         status,
-        error=status.error and sanitizer.text(status.error),
+        error=status.error and for_operators(sanitizer.text(status.error)),
         waiting_for=status.waiting_for and sanitizer.text(status.waiting_for),
         plan=[replace(item, text=sanitizer.text(item.text)) for item in status.plan[:PLAN_ITEMS]],
     )

@@ -1,5 +1,6 @@
 """Each mistake gets one line and a non-zero exit, and nothing is written."""
 
+import io
 import secrets
 import subprocess
 import sys
@@ -23,6 +24,11 @@ class Box(Actor):
     @handler
     async def put(self) -> None: ...
 """
+
+
+async def create(app):
+    async with app:
+        pass
 
 
 @pytest.mark.parametrize(
@@ -75,6 +81,36 @@ async def test_a_mistyped_name_is_not_taken_for_an_empty_app(perdure, app, monke
         assert (await perdure("ls", "--json", "--app", app.name)).json == []
 
 
+async def test_looking_with_the_code_creates_no_app_either(perdure, deploy):
+    name = deploy(APP).app.name
+    for words in (["check"], ["ls"], ["state", "Box", "k"], ["signal", "r", "go"], ["check"]):
+        (await perdure(*words)).refused(1, f"There is no app {name}")
+    assert (await perdure("spawn", "double", 1)).code == 0
+    assert (await perdure("check", "--json")).json["checked"] == 1
+
+
+async def test_stdin_is_read_once(perdure, deploy, monkeypatch):
+    deploy(APP)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"1")))
+    (await perdure("spawn", "echo", "@-", "@-")).refused(2, "Argument 2 is not JSON")
+
+
+async def test_an_event_that_has_not_happened(perdure, deploy):
+    code = deploy(APP)
+    async with code.app.worker():
+        run = await code.Box.ref("k").put.send()
+        await run.result()
+        last = (await run.status()).cursor
+    for words in (
+        ["state", "Box", "k", "--at"],
+        ["show", run.id, "--after"],
+        ["tail", run.id, "--after"],
+        ["tail", "Box", "k", "--no-follow", "--after"],
+    ):
+        assert (await perdure(*words, last)).code == 0
+        (await perdure(*words, last + 1)).refused(1, f"no event {last + 1}. Its last is {last}.")
+
+
 async def test_a_wrong_url_or_a_server_that_is_down(perdure, monkeypatch, seal_key):
     with RedisServer() as server:
         server.kill()
@@ -87,8 +123,7 @@ async def test_a_wrong_url_or_a_server_that_is_down(perdure, monkeypatch, seal_k
 
 
 async def test_a_missing_or_wrong_seal_key(perdure, deploy, monkeypatch):
-    deploy(APP)
-    assert (await perdure("ls")).code == 0
+    await create(deploy(APP).app)
     with monkeypatch.context() as patch:
         patch.setenv("PERDURE_SEAL_KEY", (await perdure("keygen")).out.strip())
         (await perdure("spawn", "double", 1)).refused(1, "not the one", "PERDURE_SEAL_KEY")
@@ -99,7 +134,7 @@ async def test_a_missing_or_wrong_seal_key(perdure, deploy, monkeypatch):
 
 
 async def test_calls_that_are_refused(perdure, deploy, tmp_path):
-    deploy(APP)
+    await create(deploy(APP).app)
     (tmp_path / "big").write_text('"' + "x" * 17 * 2**20 + '"')
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(2**32)
@@ -107,7 +142,7 @@ async def test_calls_that_are_refused(perdure, deploy, tmp_path):
     for words, code, hint in [
         (["spawn", "triple", "1"], 2, "It has: double"),
         (["spawn", "double", '"many"'], 1, "argument n of double"),
-        (["spawn", "double"], 1, "double(n)"),
+        (["spawn", "double"], 1, "Give the arguments of double(n)"),
         (["spawn", "double", "n=1", "n=2"], 2, "twice"),
         (["spawn", "double", "{"], 2, "not JSON"),
         (["spawn", "double", "[" * 100_000], 2, "not JSON"),
@@ -130,13 +165,16 @@ async def test_calls_that_are_refused(perdure, deploy, tmp_path):
         (["tail", "\udcff", "k"], 2, "UTF-8"),
         (["state", "Box", "\udcff"], 1, "Unicode"),
         (["approvals", "grant", "\udcff"], 1, "Unicode"),
+        (["approvals", "grant", "x"], 1, "`perdure approvals` lists"),
+        (["approvals", "revoke", "x"], 1, "`perdure approvals grants` lists"),
+        (["approvals", "--project", "p", "grants"], 2, "after `grants`"),
     ]:
         (await perdure(*words)).refused(code, hint)
     assert (await perdure("ls", "--json")).json == []
 
 
 async def test_a_wrong_id(perdure, deploy):
-    deploy(APP)
+    await create(deploy(APP).app)
     for command in ("show", "tail", "cancel", "resume", "delete"):
         (await perdure(command, "nobody")).refused(1, "There is no run nobody")
     (await perdure("signal", "nobody", "go")).refused(1, "There is no run nobody")

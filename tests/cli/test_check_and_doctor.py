@@ -73,10 +73,13 @@ async def test_check_agrees_with_a_worker(perdure, deploy, unfinished):
     new = deploy(BEFORE.replace("charge(10)", "charge(20)"))
     foretold = (await perdure("check")).out
     assert "charge(amount=10)" in foretold and "charge(amount=20)" in foretold
+    assert "--on-divergence" in foretold
     async with new.app.worker():
         await new.app.get_run("p").signal("go")
         await phase(new.app.get_run("p"), "parked")
         assert (await perdure("check", "--json")).json["runs"][0]["verdict"] == "stays parked"
+        shown = (await perdure("show", "p", "--json")).out
+        assert "--on-divergence keep" in shown and "on_divergence" not in shown
         await perdure("resume", "--phase", "parked", "--on-divergence", "keep", "--yes")
         await phase(new.app.get_run("p"), "done")
 
@@ -104,7 +107,7 @@ async def test_doctor_on_workers_and_the_key(perdure, deploy, monkeypatch):
     assert await levels(perdure) == {"app": "warning"}
     with monkeypatch.context() as patch:
         patch.delenv("PERDURE_SEAL_KEY")
-        assert await levels(perdure) == {"app": "warning", "seal key": "problem"}
+        assert await levels(perdure) == {"seal key": "problem"}
     async with code.app:
         assert await levels(perdure) == {"workers": "warning"}
     await perdure("spawn", "pay")
@@ -115,6 +118,12 @@ async def test_doctor_on_workers_and_the_key(perdure, deploy, monkeypatch):
         assert await levels(perdure) == {}
     monkeypatch.setenv("PERDURE_SEAL_KEY", "another key, which is long enough too")
     assert await levels(perdure) == {"seal key": "problem"}
+
+
+async def test_doctor_does_not_take_an_unreadable_app_for_a_new_one(perdure, deploy, monkeypatch):
+    async with deploy(BEFORE).app:
+        monkeypatch.setattr("perdure_streams.store.settings.FORMAT", 0)
+        assert await levels(perdure) == {"app": "problem"}
 
 
 async def test_doctor_gives_the_fix_for_an_unsafe_server(perdure, monkeypatch, seal_key):

@@ -7,6 +7,7 @@ import random
 import pytest
 
 from perdure.ops.text import harmless, one_line
+from perdure_streams.store import reading
 from perdure_streams.store.retention import Pass
 from tests.support.audit import revokers
 from tests.support.processes import phase, until
@@ -72,7 +73,7 @@ async def test_spawn_takes_typed_json_by_position_name_and_file(perdure, shop, t
     )
     assert done.json == {"id": "q", "result": "6 by Tuesday"}
     assert (await perdure("spawn", "quote", ORDER, "2", "--id", "q")).out == "q\n"
-    (await perdure("spawn", "quote", ORDER, "--id", "q")).refused(1, "other arguments")
+    (await perdure("spawn", "quote", ORDER, "--id", "q")).refused(1, "Use another --id.")
     (await perdure("spawn", "flaky", '"oops"', "--wait")).refused(1, "ValueError: oops")
 
 
@@ -89,6 +90,7 @@ async def test_ls_filters_and_limits(perdure, shop):
     assert await ids("--phase", "waiting", "--app", shop.app.name) == ["w"]
     listed = await perdure("ls", "-n", 1)
     assert "the signal go" in listed.out and "more than these 1" in listed.err
+    assert "more than these 1" in (await perdure("ls", "-n", 1, "--json")).err
 
 
 async def test_show_has_the_timeline_and_the_tree(perdure, shop):
@@ -167,6 +169,42 @@ async def test_resume_by_filter_keeps_finished_steps(perdure, shop, fleet):
     assert sorted(fleet.notes()) == ["price a", "price bb"]
     (await perdure("resume", runs[0].id)).refused(1, "is done")
     (await perdure("cancel", runs[0].id)).refused(1, "is done")
+
+
+async def test_a_refused_resume_names_the_command(perdure, deploy):
+    code = deploy("""
+        @step
+        async def echo(n: int) -> int:
+            return n
+
+        @app.actor
+        class Box(Actor):
+            n: int = 0
+
+            @handler
+            async def divide(self, by: int) -> None:
+                self.n += 1 // await echo(by)
+    """)
+    async with code.app.worker():
+        await phase(run := await code.Box.ref("k").divide.send(0), "failed")
+        await code.Box.ref("k").divide(1)
+        (await perdure("resume", run.id)).refused(1, "`perdure resume RUN --fresh`")
+
+
+async def test_tail_of_an_unfinished_run_begins_at_its_message(perdure, deploy, monkeypatch):
+    code, starts, history = deploy(SHOP), [], reading.history
+
+    def spy(store, address, after):
+        starts.append(after)
+        return history(store, address, after)
+
+    async with code.app.worker():
+        await code.Cart.ref("c").add("tea")
+    async with code.app:
+        run = await code.Cart.ref("c").add.send("jam")
+    monkeypatch.setattr(reading, "history", spy)
+    event = (await perdure("tail", run.id, "--no-follow", "--json")).json
+    assert starts == [event["seq"] - 1] != [0]
 
 
 async def test_approvals(perdure, deploy, monkeypatch):

@@ -149,6 +149,7 @@ async def test_bad_input_gets_one_clear_answer_and_changes_nothing(app, web):
         ("/run?id=nobody", 404, "There is no run nobody"),
         ("/run", 404, "There is no run"),
         ("/run?id=p&after=-1", 400, "whole number"),
+        ("/run?id=p&after=99", 400, "has no event 99"),
         ("/runs?phase=asleep", 400, "There is no phase"),
         ("/runs?before=" + "9" * 5000, 400, "whole number"),
         ("/actor?type=Case&key=k", 404, "There is no Case"),

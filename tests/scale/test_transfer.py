@@ -351,6 +351,13 @@ async def test_an_export_whose_pause_ran_out_leaves_no_file(shop, small, file, m
     assert [path.read_bytes() for path in file.parent.iterdir()] == [before]
 
 
+async def test_an_export_spares_a_file_that_appeared_meanwhile(shop, small, tmp_path):
+    other = tmp_path / "other"
+    with pytest.raises(ConfigError, match="exists"):
+        await export_app(shop.app, other, progress=lambda *_: other.write_text("theirs"))
+    assert other.read_text() == "theirs"
+
+
 async def test_refusals_write_nothing(seal_key, small, shop, file, tmp_path):
     with pytest.raises(ConfigError, match="--overwrite"):
         await export_app(shop.app, file)

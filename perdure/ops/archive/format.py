@@ -9,7 +9,7 @@ holds the header, the last nil, and each between them a list of records.
 
 import hashlib
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -138,10 +138,11 @@ class Archive:
         """Its `open(entry.payload)` gives an exact value."""
         return Vault(open_key(self.header.wrapped_key, seal_key), Sanitizer())
 
-    def verify(self) -> Summary:
+    def verify(self, reached: Callable[[int], None] = lambda position: None) -> Summary:
         summary = Summary()
-        for records, _ in self.pages():
+        for records, position in self.pages():
             summary.count(records)
+            reached(position)
         return summary
 
     def _header(self, content: Any) -> Header:

@@ -63,9 +63,7 @@ async def export_app(
 @contextmanager
 def _new_file(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
     """It is private, and takes its name only when it is whole and on disk."""
-    if path.exists() and not (overwrite and path.is_file()):
-        fix = ", or add --overwrite" if path.is_file() else ""
-        raise ConfigError(f"{path} exists. Give another name{fix}.")
+    _check_name(path, overwrite)
     if not path.parent.is_dir():
         raise ConfigError(f"There is no folder {path.parent}. Create it first.")
     descriptor, name = tempfile.mkstemp(".partial", ".perdure-", path.parent)
@@ -74,6 +72,7 @@ def _new_file(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(descriptor)
+        _check_name(path, overwrite)  # an export takes long enough for another to take the name
         os.replace(name, path)
     finally:
         Path(name).unlink(missing_ok=True)
@@ -84,13 +83,19 @@ def _new_file(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
         os.close(folder)
 
 
+def _check_name(path: Path, overwrite: bool) -> None:
+    if path.exists() and not (overwrite and path.is_file()):
+        fix = ", or add --overwrite" if path.is_file() else ""
+        raise ConfigError(f"{path} exists. Give another name{fix}.")
+
+
 async def import_app(
     app: BaseApp, path: str | os.PathLike[str], *, progress: Progress = lambda done, total: None
 ) -> Summary:
     """Fill an app that has no data. The whole file is checked before anything is written."""
-    archive, summary = Archive(path), Summary()
+    archive = Archive(path)
     size = archive.path.stat().st_size
-    await asyncio.to_thread(_check, archive, lambda position: progress(position // 4, size))
+    summary = await asyncio.to_thread(archive.verify, lambda read: progress(read // 4, size))
     async with app.open_topology() as topology:
         try:
             data_key = open_key(archive.header.wrapped_key, seal_key(topology))
@@ -99,15 +104,9 @@ async def import_app(
         async with restoring(topology, app.name, data_key, wanted_partitions()) as restorer:
             for records, position in archive.pages():
                 await restorer.add(records)
-                summary.count(records)
                 progress((size + 3 * position) // 4, size)
     progress(size, size)
     return summary
-
-
-def _check(archive: Archive, reached: Callable[[int], None]) -> None:
-    for _, position in archive.pages():
-        reached(position)
 
 
 def _wrong_key(archive: Archive) -> ConfigError:

@@ -9,7 +9,8 @@ import typer
 from perdure.agents.records import ApprovalRequest, Scope
 from perdure.ops.commands import options
 from perdure.ops.commands.apps import connected, existing_app
-from perdure.ops.commands.output import compact, draw, print_json, since, table, text
+from perdure.ops.commands.errors import Refused
+from perdure.ops.commands.output import compact, draw, note_if_more, print_json, since, table, text
 from perdure.ops.text import one_line
 from perdure.ops.views import jsonable
 
@@ -36,7 +37,9 @@ def pending(
 ) -> None:
     """List the requests that wait for a decision, oldest first, or answer one."""
     context.obj = app
-    if context.invoked_subcommand:
+    if command := context.invoked_subcommand:
+        if (project, session, as_json) != (None, None, False):
+            raise Refused(f"Put the options after `{command}`. Only --app may come before it.")
         return
     found = connected(existing_app(app), lambda a: a.approvals.pending(project, session, limit + 1))
     requests = [replace(request, args=jsonable(request.args)) for request in found[:limit]]
@@ -46,8 +49,7 @@ def pending(
         typer.echo("No requests are waiting.", err=True)
     else:
         _draw_requests(requests)
-    if len(found) > limit:
-        typer.echo(f"There are more than these {limit}. Raise --limit, or filter.", err=True)
+    note_if_more(len(found), limit)
 
 
 def _draw_requests(requests: list[ApprovalRequest]) -> None:

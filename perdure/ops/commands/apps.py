@@ -20,10 +20,6 @@ from perdure_streams.store.exclusive import existing_settings
 T = TypeVar("T")
 
 
-class _NamedApp(App):
-    """One that was given by its name alone."""
-
-
 def find_app(target: str | None, needs_code: bool = False) -> App:
     """The app at MODULE:APP, or for a bare name one that has no code but reaches the same data."""
     if not target:
@@ -31,7 +27,7 @@ def find_app(target: str | None, needs_code: bool = False) -> App:
     if needs_code or ":" in target or target.endswith(".py"):
         with redirect_stdout(sys.stderr):  # What it prints would spoil the command's JSON.
             return load_app(target)
-    return _NamedApp(target)
+    return App(target)
 
 
 def existing_app(target: str | None, needs_code: bool = False) -> App:
@@ -101,13 +97,14 @@ def _import_failure(name: str, error: BaseException) -> str:
     )
 
 
-def connected(app: App, work: Callable[[App], Awaitable[T]]) -> T:
-    """Connect, do the work and disconnect."""
+def connected(app: App, work: Callable[[App], Awaitable[T]], create: bool = False) -> T:
+    """Connect, do the work and disconnect. The server must have the app, unless `create`."""
 
     async def session() -> T:
         async with AsyncExitStack() as stack:
-            if isinstance(app, _NamedApp):
-                # A bare name may be mistyped, and connecting would create an app of that name.
+            if not create:
+                # The name or the URL may be wrong. Connecting would make an empty app there, bind
+                # it to this seal key, and report that all is well with it.
                 topology = await stack.enter_async_context(app.open_topology())
                 await existing_settings(topology, app.name)
             return await work(await stack.enter_async_context(app))

@@ -1,6 +1,5 @@
 """`export`, `import` and `rotate-key`."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -15,6 +14,7 @@ from rich.progress import Progress
 from perdure.ops.archive import Summary, export_app, import_app, rotate_seal_key
 from perdure.ops.commands.apps import existing_app, find_app
 from perdure.ops.commands.options import AppOption, JsonOption
+from perdure.ops.commands.output import print_json
 
 FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="The archive.")]
 
@@ -63,4 +63,7 @@ def _bar(title: str) -> Iterator[Callable[[int, int], None]]:
 
 def _report(verb: str, summary: Summary, as_json: bool) -> None:
     counts = f"{summary.runs:,} runs, {summary.actors:,} streams and {summary.entries:,} entries"
-    print(json.dumps(asdict(summary)) if as_json else f"{verb} {counts}.")
+    if as_json:
+        print_json(asdict(summary))
+    else:
+        print(f"{verb} {counts}.")

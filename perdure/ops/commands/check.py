@@ -3,10 +3,11 @@
 import logging
 import sys
 from contextlib import redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import typer
 
+from perdure.ops.advice import for_operators
 from perdure.ops.commands import options
 from perdure.ops.commands.apps import connected, existing_app
 from perdure.ops.commands.errors import FAILED
@@ -31,6 +32,7 @@ def check(
     logging.disable()
     with redirect_stdout(sys.stderr):
         checked, troubles = connected(app, lambda app: rehearse(app, where))
+    troubles = [replace(run, reason=for_operators(run.reason)) for run in troubles]
     harmed = sum(trouble.verdict != STAYS_PARKED for trouble in troubles)
     if as_json:
         print_json({"checked": checked, "harmed": harmed, "runs": list(map(asdict, troubles))})

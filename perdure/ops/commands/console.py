@@ -38,4 +38,4 @@ def console(
             await serving
 
     # Only the app's code knows its own secret names and shapes, which state is masked by.
-    connected(load_app(target or app), serve)
+    connected(load_app(target or app), serve, create=True)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from perdure.app import App
+from perdure.ops.advice import for_operators
 from perdure.ops.commands import options
 from perdure.ops.commands.apps import connected, existing_app
 from perdure.ops.commands.errors import FAILED, Refused
@@ -68,7 +69,7 @@ class Order:
             except Unavailable:
                 raise
             except PerdureError as error:
-                return str(error)
+                return for_operators(str(error))
             return None
 
         errors: list[str | None] = []

@@ -1,4 +1,4 @@
-"""`perdure doctor` and `perdure keygen`."""
+"""`perdure doctor`."""
 
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -24,7 +24,6 @@ from perdure_streams.store.exclusive import existing_settings
 from perdure_streams.store.settings import Settings
 from perdure_streams.store.store import Store
 from perdure_streams.store.topology import Topology
-from perdure_streams.vault import generate_seal_key
 
 # A worker beats several times a second.
 SILENT_MS = 2000
@@ -58,31 +57,32 @@ async def _examine(app: App) -> list[Check]:
         checks = [check async for check in _server(topology)]
         if any(check.topic in ("version", "role") and check.level != "ok" for check in checks):
             return checks
-        try:
-            await existing_settings(topology, app.name)
-        except ConfigError as error:
-            # Opening the app would create it, and bind it to this seal key and these partitions.
-            checks.append(Check("app", "warning", f"{error} Its first use creates it."))
-            return [*checks, _key_for_a_new_app(topology)]
-        try:
-            # The server has been judged above, and the rest is worth knowing even if it failed.
-            relaxed = Durability(topology, relaxed=True)
-            async with Store.open(
-                app.name, topology, app.sanitizer, wanted_partitions(), relaxed
-            ) as store:
-                checks.append(Check("seal key", "ok", f"It opens the data of {app.name}."))
-                checks += [check async for check in _fleet(app, store)]
-        except (ConfigError, Unreadable) as error:
-            checks.append(Check("seal key", "problem", str(error)))
-        return checks
+        return checks + await _data(app, topology)
 
 
-def _key_for_a_new_app(topology: Topology) -> Check:
+async def _data(app: App, topology: Topology) -> list[Check]:
     try:
         Settings.new(topology, None)
     except ConfigError as error:
-        return Check("seal key", "problem", str(error))
-    return Check("seal key", "ok", "It would do for a new app.")
+        return [Check("seal key", "problem", str(error))]
+    try:
+        # Opening the app would create it, and bind it to this seal key and these partitions.
+        await existing_settings(topology, app.name)
+    except ConfigError as error:
+        if not str(error).startswith("There is no app"):
+            return [Check("app", "problem", str(error))]
+        return [
+            Check("app", "warning", f"{error} Its first use creates it."),
+            Check("seal key", "ok", "It would do for a new app."),
+        ]
+    # The server has been judged already, and the rest is worth knowing even if it failed.
+    relaxed, partitions = Durability(topology, relaxed=True), wanted_partitions()
+    try:
+        async with Store.open(app.name, topology, app.sanitizer, partitions, relaxed) as store:
+            opened = Check("seal key", "ok", f"It opens the data of {app.name}.")
+            return [opened, *[check async for check in _fleet(app, store)]]
+    except (ConfigError, Unreadable) as error:
+        return [Check("seal key", "problem", str(error))]
 
 
 async def _server(topology: Topology) -> AsyncIterator[Check]:
@@ -130,11 +130,3 @@ async def _fleet(app: App, store: Store) -> AsyncIterator[Check]:
         yield Check("runs", "warning", f"{tally}. The parked wait for you:", fix)
     else:
         yield Check("runs", "ok", f"{tally or 'None yet'}.")
-
-
-def keygen(as_json: options.JsonOption = False) -> None:
-    """Print a new key for PERDURE_SEAL_KEY. Give the same one to every process of an app."""
-    if as_json:
-        print_json({"key": generate_seal_key()})
-    else:
-        print(generate_seal_key())

@@ -3,6 +3,7 @@
 import sys
 from typing import NoReturn
 
+from perdure.ops.advice import for_operators
 from perdure.ops.text import one_line
 from perdure_streams.errors import PerdureError, Unavailable
 
@@ -19,6 +20,6 @@ def give_up(error: Exception) -> NoReturn:
         error = error.exceptions[0]
     if not isinstance(error, PerdureError | OSError):
         raise error
-    print("perdure:", one_line(str(error)), file=sys.stderr)
+    print("perdure:", one_line(for_operators(str(error))), file=sys.stderr)
     codes: dict[type, int] = {Refused: BAD_USAGE, Unavailable: UNREACHABLE}
     sys.exit(codes.get(type(error), FAILED))

@@ -1,6 +1,7 @@
 """The arguments and options that commands share, and reading what is typed in them."""
 
 import sys
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 import typer
@@ -80,7 +81,7 @@ def parse_json(word: str, what: str) -> Any:
     """The JSON in a word of the command line, in the file `@path`, or with `@-` on stdin."""
     source: str | bytes = word
     if word.startswith("@"):
-        with sys.stdin.buffer if word == "@-" else open(word[1:], "rb") as file:
+        with nullcontext(sys.stdin.buffer) if word == "@-" else open(word[1:], "rb") as file:
             source = file.read(JSON_BYTES + 1)
         if len(source) > JSON_BYTES:
             raise LimitExceeded(

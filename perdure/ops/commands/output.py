@@ -71,3 +71,8 @@ def draw(*parts: "RenderableType") -> None:
 
 def since(moment: datetime) -> str:
     return ago(max(datetime.now(UTC) - moment, timedelta()) / timedelta(milliseconds=1))
+
+
+def note_if_more(found: int, limit: int) -> None:
+    if found > limit:
+        print(f"There are more than these {limit}. Raise --limit, or filter.", file=sys.stderr)

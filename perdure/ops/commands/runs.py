@@ -10,13 +10,12 @@ from perdure.app import App
 from perdure.ops.commands import options
 from perdure.ops.commands.apps import connected, existing_app
 from perdure.ops.commands.errors import Refused
-from perdure.ops.commands.output import coloured, draw, print_json, since, table, text
+from perdure.ops.commands.output import coloured, draw, note_if_more, print_json, since, table, text
 from perdure.ops.text import duration
+from perdure.ops.timeline import check_event
 from perdure.ops.views import state_view, status_view
 from perdure_actors.errors import RunNotFound
 from perdure_actors.listing import Filter, statuses
-from perdure_actors.queries import read_ledger
-from perdure_actors.replay.keeper import read_only
 from perdure_actors.status import Status
 from perdure_streams.codec import flatten
 from perdure_streams.ids import actor_address, check_key
@@ -44,10 +43,9 @@ def ls(
         print_json([{k: v for k, v in row.items() if k != "children"} for row in rows])
     elif found:
         draw(_listing(found[:limit]))
-        if len(found) > limit:
-            typer.echo(f"There are more than these {limit}. Raise --limit, or filter.", err=True)
     else:
         typer.echo("No runs." if where == Filter() else "No runs match.", err=True)
+    note_if_more(len(found), limit)
 
 
 async def newest(app: App, where: Filter, most: int) -> list[Status]:
@@ -72,14 +70,16 @@ def _listing(found: list[Status]) -> Any:
     return rows
 
 
-async def existing_actor(app: App, type_name: str, key: str) -> str:
-    """The address of an actor that has a stream."""
+async def existing_actor(app: App, type_name: str, key: str, event: int | None = None) -> str:
+    """The address of an actor that has a stream, which has reached this event."""
     address = actor_address(type_name, check_key("The key", key))
-    if not type_name or await reading.read(app.client.store, address, 0, 1) is None:
+    found = await reading.read(app.client.store, address, 0, 1) if type_name else None
+    if found is None:
         raise RunNotFound(
             f"There is no actor {type_name} with the key {key!r}. Check both, and the app's name "
             "and URL."
         )
+    check_event(address, event, found.page.top)
     return address
 
 
@@ -98,8 +98,8 @@ def state(
         raise Refused(f"The app {target.name} has no actor type {type_name}. It has: {known}.")
 
     async def read(app: App) -> dict[str, Any]:
-        ledger = await read_ledger(app.client.store, await existing_actor(app, type_name, key), at)
-        actor = read_only(kind, key, *(ledger.committed_state() if ledger else ({}, 0)))
+        await existing_actor(app, type_name, key, at)
+        actor = await app.state(kind.cls, key, at)
         return state_view(flatten(dict(actor), "the state"), app.sanitizer)
 
     fields = connected(target, read)

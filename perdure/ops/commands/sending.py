@@ -47,7 +47,7 @@ def spawn(
         run_id = await app.client.send(target, args, kwargs)
         return {"id": run_id, "result": await _result(app, run_id)} if wait else {"id": run_id}
 
-    outcome = connected(found, start)
+    outcome = connected(found, start, create=True)
     if as_json:
         print_json(outcome)
     else:

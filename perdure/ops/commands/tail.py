@@ -12,9 +12,10 @@ from perdure.ops.commands import options
 from perdure.ops.commands.apps import connected, existing_app
 from perdure.ops.commands.output import compact, print_json, terminal, text
 from perdure.ops.commands.runs import existing_actor
+from perdure.ops.timeline import check_event, existing_run
 from perdure.ops.views import jsonable, knows_secrets, shown
 from perdure_actors.events import event_of, follow, run_entries
-from perdure_actors.status import Event
+from perdure_actors.status import Event, Phase
 from perdure_streams import entries as kinds
 from perdure_streams.entries import Entry
 from perdure_streams.sanitizer import Sanitizer
@@ -44,9 +45,9 @@ def tail(
 
     async def read(app: App) -> None:
         if key is None:
-            entries = _run_entries(app, subject, after, live)
+            entries = _run_entries(app.client.store, subject, after, live)
         else:
-            address = await existing_actor(app, subject, key)
+            address = await existing_actor(app, subject, key, after)
             entries = _actor_entries(app.client.store, address, after, live)
         async for event in _events(app, entries):
             if as_json:
@@ -66,12 +67,16 @@ async def _actor_entries(
         yield entry
 
 
-async def _run_entries(app: App, run_id: str, after: int, live: bool) -> AsyncIterator[Entry]:
-    store, status = app.client.store, await app.get_run(run_id).status()
-    if live or status.phase.finished:
+async def _run_entries(store: Store, run_id: str, after: int, live: bool) -> AsyncIterator[Entry]:
+    record = await existing_run(store, run_id)
+    fields = record.fields
+    check_event(fields["actor"], after, record.cursor)
+    if live or Phase(fields["phase"]).finished:
         entries: AsyncIterator[Entry] = run_entries(store, run_id, after)
     else:
-        entries = _actor_entries(store, status.address, after, live=False)
+        # From its own message, and not through all its actor's past.
+        start = max(after, int(fields["origin"]) - 1)
+        entries = _actor_entries(store, fields["actor"], start, live=False)
     async for entry in entries:
         if entry.run == run_id:
             yield entry

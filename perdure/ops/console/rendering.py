@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 
 from perdure.app import App
+from perdure.ops.advice import for_operators
 from perdure.ops.text import ago, duration, harmless
 from perdure.ops.views import jsonable
 from perdure_actors.errors import RunNotFound
@@ -92,7 +93,7 @@ async def problem(request: Request, error: Exception) -> Response:
         code, message = error.status_code, error.detail
     else:
         code = _CODES.get(type(error), 400)
-        message = app_of(request).sanitizer.text(str(error))
+        message = for_operators(app_of(request).sanitizer.text(str(error)))
     if request.method == "POST":
         return PlainTextResponse(harmless(message), code)
     return page(request, "problem", code, code=code, message=message)
