@@ -1,4 +1,4 @@
-"""The app's metrics and traces."""
+"""The app's metrics and traces. What exports them is imported on use, for a quick start."""
 
 import asyncio
 import os
@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.base import BaseApp
 from perdure.ops.metrics.fleet import Reporter
-from perdure.ops.metrics.server import Endpoint, serve_metrics
 from perdure.ops.metrics.sharing import Processes
 from perdure_actors.client import Client
 from perdure_streams.errors import ConfigError
@@ -29,10 +28,14 @@ class OperatedApp(BaseApp):
 
     def serve_metrics(self, port: int, host: str = "127.0.0.1") -> AbstractAsyncContextManager[int]:
         """Serve /metrics, /healthz and /readyz. Gives the port, which 0 leaves to the system."""
+        from perdure.ops.metrics.server import serve_metrics
+
         return serve_metrics(self, port, host)
 
     async def metrics(self) -> str:
         """The metrics in Prometheus's text format, for a route of your own web server."""
+        from perdure.ops.metrics.endpoint import Endpoint
+
         return (await asyncio.to_thread(Endpoint(self).metrics)).decode()
 
     async def _count_approvals(self) -> int:

@@ -3,6 +3,7 @@
 Only the command that is asked for is imported, so that `perdure --help` loads none of the library.
 """
 
+import gc
 import os
 import sys
 from collections.abc import Collection
@@ -10,6 +11,8 @@ from importlib import import_module
 from typing import Annotated
 
 import typer
+
+IMPORTED_OBJECTS = 200_000
 
 # Panel -> command -> ("module:function" in perdure.ops.commands, summary). In place of a function
 # there may be a Typer, for a command with subcommands.
@@ -76,7 +79,7 @@ def build(wanted: Collection[str]) -> typer.Typer:
     return cli
 
 
-def main() -> None:
+def run() -> None:
     # While completing, the shell passes the words in one of these variables.
     typed = os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS") or ""
     cli = build([*sys.argv[1:2], *typed.split()[1:2]])
@@ -86,3 +89,13 @@ def main() -> None:
         from perdure.ops.commands.errors import give_up
 
         give_up(error)
+
+
+def main() -> None:
+    # Imports make many objects that last. The collector would scan them as they are made,
+    # and again at exit.
+    gc.set_threshold(IMPORTED_OBJECTS)
+    try:
+        run()
+    finally:
+        gc.freeze()

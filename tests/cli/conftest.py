@@ -39,7 +39,7 @@ async def perdure(monkeypatch, capsys, tmp_path):
 
     def main():
         try:
-            cli.main()
+            cli.run()
         except SystemExit as exit:
             return exit.code or 0
         finally:

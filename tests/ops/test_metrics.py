@@ -19,8 +19,8 @@ from perdure import (
     step,
     wait_signal,
 )
+from perdure.ops.metrics import endpoint
 from perdure.ops.metrics import fleet as reporting
-from perdure.ops.metrics import server as endpoint
 from perdure.ops.metrics.families import Families
 from perdure.ops.metrics.meter import STEP_MS, Meter, merge
 from perdure.ops.metrics.sharing import Reading

@@ -190,7 +190,7 @@ def test_importing_perdure_leaves_spans_and_exposition_for_later():
     program = "import sys, perdure; perdure.App('a'); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "perdure.ops.metrics.meter" in modules
-    assert not {"perdure.ops.traces", "prometheus_client"} & set(modules)
+    assert not {"perdure.ops.traces", "prometheus_client", "http.server"} & set(modules)
 
 
 async def test_what_perdure_itself_starts_has_a_trace_of_its_own(app):

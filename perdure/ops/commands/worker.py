@@ -12,6 +12,7 @@ import uvloop
 from perdure.ops.commands.options import TargetArgument
 from perdure.ops.commands.pool import serve_pool
 from perdure.ops.commands.serving import Plan, Stop, prepare, serve
+from perdure.ops.metrics.sharing import prepare_multiprocess
 from perdure_actors.options import DEFAULT_QUEUE
 from perdure_actors.worker.worker import CONCURRENCY, LEASE_SECONDS, SHORTEST_LEASE
 
@@ -43,16 +44,10 @@ def worker(
     plan = Plan(target, concurrency, lease, queue or [DEFAULT_QUEUE], grace)
     with ExitStack() as stack:
         if metrics_port and processes > 1:
-            from perdure.ops.metrics import prepare_multiprocess
-
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-metrics-"))
             prepare_multiprocess(Path(folder))
         app = prepare(target)
-        beside = []
-        if metrics_port:
-            from perdure.ops.metrics import serve_metrics
-
-            beside.append(serve_metrics(app, metrics_port, metrics_host))
+        beside = [app.serve_metrics(metrics_port, metrics_host)] if metrics_port else []
 
         def announce() -> None:
             size = f"{processes} processes" if processes > 1 else "1 process"

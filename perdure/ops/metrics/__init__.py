@@ -1,6 +1,1 @@
-"""Prometheus metrics. prometheus-client itself is imported at the first scrape."""
-
-from perdure.ops.metrics.server import serve_metrics
-from perdure.ops.metrics.sharing import prepare_multiprocess
-
-__all__ = ["prepare_multiprocess", "serve_metrics"]
+"""Prometheus metrics. Only a process that serves them imports prometheus-client."""

@@ -1,4 +1,4 @@
-"""The HTTP endpoint for Prometheus and for probes.
+"""The HTTP server for Prometheus and for probes.
 
 It has a thread of its own, so it answers while a step blocks the event loop, and a slow client
 holds up no run.
@@ -7,70 +7,21 @@ holds up no run.
 import asyncio
 import socket
 import threading
-import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from perdure_actors.client import Client
-from perdure_streams.errors import ConfigError, PerdureError
-from perdure_streams.store import fleet
-from perdure_streams.store.heartbeat import BLOCKED_SECONDS
+from perdure.ops.metrics.endpoint import Endpoint
+from perdure_streams.errors import ConfigError
 
 if TYPE_CHECKING:
     from perdure.ops.app import OperatedApp
 
-T = TypeVar("T")
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-#: How long a scrape or a probe waits for the event loop and the server.
-ANSWER_SECONDS = 3.0
-
-
-class Endpoint:
-    """What each path answers. Its methods block, and are called outside the client's loop."""
-
-    def __init__(self, app: "OperatedApp") -> None:
-        self._app = app
-        self._client: Client = app.client
-        self._loop = asyncio.get_running_loop()
-
-    def metrics(self) -> bytes:
-        from perdure.ops.metrics.families import Families
-
-        app = self._app
-        try:
-            up, figures = True, self._ask(app.reporter.read(self._client))
-        except (TimeoutError, PerdureError):
-            up, figures = False, None
-        return Families(app.name, app.processes.read(), up, figures).text()
-
-    def ailment(self) -> str | None:
-        """Why a restart would help. An outage of the server is no such reason."""
-        now = time.monotonic()
-        if any(now - pulse.time > BLOCKED_SECONDS for pulse in self._app.processes.read().pulses):
-            return f"A worker's event loop has been blocked for {BLOCKED_SECONDS:g} s."
-        return None
-
-    def hindrance(self) -> str | None:
-        """Why no work is being taken."""
-        if all(pulse.draining for pulse in self._app.processes.read().pulses):
-            return "No worker is running."
-        try:
-            self._ask(fleet.workers(self._client.store))
-        except (TimeoutError, PerdureError):
-            return "The server has not answered."
-        return None
-
-    def _ask(self, question: Coroutine[Any, Any, T]) -> T:
-        answer = asyncio.run_coroutine_threadsafe(question, self._loop)
-        try:
-            return answer.result(ANSWER_SECONDS)
-        finally:
-            answer.cancel()
 
 
 class _Server(ThreadingTCPServer):

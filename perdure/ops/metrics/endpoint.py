@@ -1,0 +1,60 @@
+"""What a scrape and the probes are answered with."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from perdure.ops.metrics.families import Families
+from perdure_actors.client import Client
+from perdure_streams.errors import PerdureError
+from perdure_streams.store import fleet
+from perdure_streams.store.heartbeat import BLOCKED_SECONDS
+
+if TYPE_CHECKING:
+    from perdure.ops.app import OperatedApp
+
+T = TypeVar("T")
+#: How long a scrape or a probe waits for the event loop and the server.
+ANSWER_SECONDS = 3.0
+
+
+class Endpoint:
+    """What each path answers. Its methods block, and are called outside the client's loop."""
+
+    def __init__(self, app: "OperatedApp") -> None:
+        self._app = app
+        self._client: Client = app.client
+        self._loop = asyncio.get_running_loop()
+
+    def metrics(self) -> bytes:
+        app = self._app
+        try:
+            up, figures = True, self._ask(app.reporter.read(self._client))
+        except (TimeoutError, PerdureError):
+            up, figures = False, None
+        return Families(app.name, app.processes.read(), up, figures).text()
+
+    def ailment(self) -> str | None:
+        """Why a restart would help. An outage of the server is no such reason."""
+        now = time.monotonic()
+        if any(now - pulse.time > BLOCKED_SECONDS for pulse in self._app.processes.read().pulses):
+            return f"A worker's event loop has been blocked for {BLOCKED_SECONDS:g} s."
+        return None
+
+    def hindrance(self) -> str | None:
+        """Why no work is being taken."""
+        if all(pulse.draining for pulse in self._app.processes.read().pulses):
+            return "No worker is running."
+        try:
+            self._ask(fleet.workers(self._client.store))
+        except (TimeoutError, PerdureError):
+            return "The server has not answered."
+        return None
+
+    def _ask(self, question: Coroutine[Any, Any, T]) -> T:
+        answer = asyncio.run_coroutine_threadsafe(question, self._loop)
+        try:
+            return answer.result(ANSWER_SECONDS)
+        finally:
+            answer.cancel()
