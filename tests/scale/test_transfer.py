@@ -1,9 +1,7 @@
-"""Export, import and rotation of the seal key."""
+"""What is exported carries on where it is imported."""
 
 import asyncio
 import json
-import secrets
-import signal
 import subprocess
 import sys
 import time
@@ -12,161 +10,20 @@ from pathlib import Path
 import pytest
 
 from perdure import (
-    Actor,
-    App,
     ConfigError,
     Limit,
     OutcomeUnknown,
-    RunNotFound,
-    Unavailable,
-    Unreadable,
-    handler,
-    lock,
-    require_approval,
     scheduled_at,
     step,
-    wait_signal,
 )
-from perdure.ops.archive import Archive, export_app, import_app, rotate_seal_key
-from perdure_streams.store import exclusive, reading
+from perdure.ops.archive import Archive, export_app, import_app
+from perdure_streams.store import reading
 from perdure_streams.store.records import COLUMNS
 from perdure_streams.store.relay import Relay
-from perdure_streams.store.retention import Pass
 from tests.conftest import SEAL_KEY
-from tests.scale.keys import data_keys
-from tests.support.processes import phase, until
-from tests.support.servers import RedisCluster, RedisServer
-
-NEW_KEY = "another seal key, which is no secret either"
-PASSWORD = "correct-horse-battery-staple"
-
-
-class Shop:
-    """The same code, for as many apps as a test needs."""
-
-    def __init__(self, url, name=None):
-        app = self.app = App(name or "t" + secrets.token_hex(4), url)
-        self.effects = []
-
-        @step
-        async def effect(what: str) -> None:
-            self.effects.append(what)
-
-        @app.actor
-        class Till(Actor):
-            total: int = 0
-
-            @handler
-            async def add(self, amount: int, padding: str = "") -> int:
-                self.total += amount
-                return self.total
-
-        @app.task
-        async def login(password: str) -> str:
-            await effect("before")
-            async with lock("door"):
-                return password + await wait_signal("go", str)
-
-        @app.task
-        async def parent() -> str:
-            return await login.options(id="child")(PASSWORD)
-
-        @app.task
-        async def refund() -> str:
-            await require_approval("refund", {}, scopes=("once", "project"))
-            return "refunded"
-
-        @app.task
-        async def nap() -> str:
-            await asyncio.sleep(1)
-            return "awake"
-
-        @app.task
-        async def move(n: int) -> None:
-            await Till.ref(f"till-{n % 7}").add.send(-n)
-            await Till.ref(f"till-{n % 5}").add.send(n)
-
-        self.Till, self.login, self.parent, self.refund = Till, login, parent, refund
-        self.nap, self.move = nap, move
-
-    async def fill(self):
-        """Leaves runs that wait in every way, a snapshot, a standing grant and a tombstone."""
-        app, till = self.app, self.Till.ref("main")
-        async with app.worker():
-            await till.add.options(id="old")(1000)
-            await Pass(app.client.store, app.client.store.partition_of("Till/main"), 0).run(0)
-            await asyncio.gather(*(till.add(1, "some words " * 20) for _ in range(600)))
-            granted = await self.refund.options(project="trusted").spawn()
-            (request,) = await until(app.approvals.pending)
-            await app.approvals.grant(request.id, scope="project", by="owner")
-            await granted.result()
-            await self.refund.options(id="asking").spawn()
-            await until(app.approvals.pending)
-            await self.parent.options(id="parent", session="s").spawn()
-            await until(lambda: self.effects)
-            await until(self.child_has_the_lock)
-            await phase(await self.login.options(id="second").spawn("2"), "waiting")
-            await phase(await self.nap.options(id="nap").spawn(), "waiting")
-        async with app:
-            await till.add.options(id="queued").send(1)
-            return await self.listing()
-
-    async def child_has_the_lock(self):
-        return "signal" in ((await self.app.get_run("child").status()).waiting_for or "")
-
-    async def listing(self):
-        return await asyncio.gather(*[run.status() async for run in self.app.runs()])
-
-    async def carry_on(self, listing):
-        app, till = self.app, self.Till.ref("main")
-        async with app:
-            found = await self.listing()
-            assert sorted(found, key=lambda s: s.id) == sorted(listing, key=lambda s: s.id)
-            assert {run.id async for run in app.runs(session="s")} == {"parent", "child"}
-        async with app.worker():
-            assert await app.get_run("Till/main~queued").result() == 1601
-            with pytest.raises(RunNotFound, match="retention"):
-                await till.add.options(id="old")(1000)
-            assert await self.refund.options(project="trusted")() == "refunded"
-            (request,) = await app.approvals.pending()
-            await app.approvals.grant(request.id, by="owner")
-            assert await app.get_run("asking").result() == "refunded"
-            for name in ("second", "child"):
-                await app.get_run(name).signal("go", "!")
-            assert await app.get_run("parent").result() == PASSWORD + "!"
-            assert await app.get_run("second").result() == "2!"
-            assert await app.get_run("nap").result() == "awake"
-            await app.delete(self.Till, "main")
-            assert await till.add.options(id="old")(5) == 5
-        assert self.effects == []
-
-
-@pytest.fixture
-def file(tmp_path):
-    return tmp_path / "shop.perdure"
-
-
-@pytest.fixture
-def shop(server, seal_key):
-    return Shop(server.url)
-
-
-@pytest.fixture
-def copy(server, seal_key):
-    return Shop(server.url)
-
-
-@pytest.fixture
-async def small(shop, file):
-    """An archive of one queued message."""
-    async with shop.app:
-        await shop.Till.ref("main").add.options(id="first").send(3)
-    await export_app(shop.app, file)
-
-
-async def finishes_small(copy):
-    async with copy.app.worker():
-        assert await copy.app.get_run("Till/main~first").result() == 3
+from tests.scale.shop import NEW_KEY, PASSWORD, Shop, finishes_small
+from tests.support.processes import until
+from tests.support.servers import RedisCluster
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 5), (4, 1)])
@@ -240,6 +97,10 @@ async def test_an_export_under_load_is_one_moment(shop, copy, file, monkeypatch)
     await import_app(copy.app, file)
     async with copy.app.worker():
         await settles(copy, moves)
+
+
+async def has_begun(run):
+    return (await run.status()).phase != "queued"
 
 
 async def test_letters_on_their_way_arrive_once(shop, copy, file, monkeypatch):
@@ -336,102 +197,6 @@ async def test_a_schedule_catches_up_from_where_it_was(shop, copy, file):
     async with copy.app.worker():
         await until(lambda: len(ticks) >= 3)
     assert ticks == [ticks[0] + n for n in range(len(ticks))]
-
-
-async def has_begun(run):
-    return (await run.status()).phase != "queued"
-
-
-async def test_an_export_whose_pause_ran_out_leaves_no_file(shop, small, file, monkeypatch):
-    monkeypatch.setattr(exclusive, "PAUSE_SECONDS", 0)
-    monkeypatch.setattr(exclusive.Exclusive, "_prolong", lambda self: asyncio.sleep(0))
-    before = file.read_bytes()
-    with pytest.raises(Unavailable, match="void"):
-        await export_app(shop.app, file, overwrite=True)
-    assert [path.read_bytes() for path in file.parent.iterdir()] == [before]
-
-
-async def test_an_export_spares_a_file_that_appeared_meanwhile(shop, small, tmp_path):
-    other = tmp_path / "other"
-    with pytest.raises(ConfigError, match="exists"):
-        await export_app(shop.app, other, progress=lambda *_: other.write_text("theirs"))
-    assert other.read_text() == "theirs"
-
-
-async def test_refusals_write_nothing(seal_key, small, shop, file, tmp_path):
-    with pytest.raises(ConfigError, match="--overwrite"):
-        await export_app(shop.app, file)
-    with pytest.raises(ConfigError, match="already has data"):
-        await import_app(shop.app, file)
-    await finishes_small(shop)
-    (cut := tmp_path / "cut").write_bytes(file.read_bytes()[:-1])
-    with RedisServer() as empty:
-        app = Shop(empty.url).app
-        with pytest.raises(Unreadable, match="cut short"):
-            await import_app(app, cut)
-        with pytest.raises(ConfigError, match="There is no app"):
-            await export_app(app, tmp_path / "typo")
-        assert empty.client().dbsize() == 0
-
-
-async def test_an_empty_app_can_be_filled_once_its_workers_have_stopped(small, copy, file):
-    async with copy.app.worker():
-        with pytest.raises(ConfigError, match="running workers"):
-            await import_app(copy.app, file)
-    await import_app(copy.app, file)
-    await finishes_small(copy)
-
-
-KILLED_IMPORT = """
-import asyncio, os, signal, sys
-from perdure import App
-from perdure.ops.archive import import_app
-from perdure_streams.store import archive, exclusive
-
-async def die(self):
-    os.kill(os.getpid(), signal.SIGKILL)
-
-exclusive.PAUSE_SECONDS = 1
-archive.Restorer.finish = die
-asyncio.run(import_app(App(sys.argv[1], sys.argv[2]), sys.argv[3]))
-"""
-
-
-async def test_a_killed_import_leaves_an_app_that_only_an_import_can_open(
-    shop, small, copy, file, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("PERDURE_PARTITIONS", "4")
-    async with shop.app:
-        await shop.nap.options(id="only in the killed import").spawn()
-    await export_app(shop.app, other := tmp_path / "other")
-    command = [sys.executable, "-c", KILLED_IMPORT, copy.app.name, copy.app.url, other]
-    assert subprocess.run(command).returncode == -signal.SIGKILL
-    with pytest.raises(ConfigError, match="has not finished"):
-        await copy.app.__aenter__()
-    await import_app(copy.app, file)
-    async with copy.app:
-        assert not any("killed" in key for key in await data_keys(copy.app))
-    await finishes_small(copy)
-
-
-async def test_the_seal_key_changes_under_a_running_worker(shop, monkeypatch):
-    async with shop.app.worker():
-        run = await shop.login.spawn(PASSWORD)
-        newcomer = Shop(shop.app.url, shop.app.name).app
-        monkeypatch.setenv("PERDURE_SEAL_KEY", NEW_KEY)
-        with pytest.raises(ConfigError, match="seal key"):
-            await rotate_seal_key(newcomer)
-        with monkeypatch.context() as patch:
-            patch.setenv("PERDURE_OLD_SEAL_KEY", SEAL_KEY)
-            async with newcomer:
-                await newcomer.get_run(run.id).signal("go", "!")
-            assert [await rotate_seal_key(newcomer) for _ in range(2)] == [True, False]
-        async with newcomer:
-            assert await newcomer.get_run(run.id).result() == PASSWORD + "!"
-        assert await shop.Till.ref("main").add(1) == 1
-    monkeypatch.setenv("PERDURE_SEAL_KEY", SEAL_KEY)
-    with pytest.raises(ConfigError, match="seal key"):
-        await newcomer.__aenter__()
 
 
 async def test_the_commands(shop, small, copy, tmp_path, monkeypatch):
