@@ -9,12 +9,10 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.chart import chart
-from benchmarks.processes import ROOT
+from benchmarks.page import PAGE, store
 from benchmarks.results import LABELS, Results, with_spread
 from benchmarks.workloads import Workload
 
-PAGE = ROOT / "docs" / "performance.md"
-BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
 METHODS = {
     "W6a": "Restate retries after its default interval, which can be set lower.",
     "W6b": "from the signal to the result, on a fresh worker. DBOS replays while it starts, so "
@@ -70,21 +68,15 @@ def show(results: Results, console: Console) -> None:
     console.print(table, *_notes(results), sep="\n", highlight=False)
 
 
-def write(results: Results, page: Path = PAGE) -> None:
-    """Replace the page's marked block, or add one at its end, and draw the chart beside it."""
+def write(results: Results) -> None:
+    """Update the page, and draw the chart beside it."""
     header, *rows = _rows(results)
-    picture = page.with_suffix(".svg")
+    picture = PAGE.with_suffix(".svg")
     lines = [
-        BEGIN,
         f"![Each workload's median on each system]({picture.name})\n",
         *(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)),
         "",
         *(f"- {note}" for note in _notes(results)),
-        END,
     ]
-    text = page.read_text() if page.exists() else "# Performance\n"
-    if BEGIN not in text:
-        text += f"\n{BEGIN}{END}\n"
-    before, after = text[: text.index(BEGIN)], text[text.index(END) + len(END) :]
-    page.write_text(before + "\n".join(lines) + after)
+    store("benchmarks", "\n".join(lines))
     picture.write_text(chart(results))

@@ -14,6 +14,7 @@ from benchmarks.processes import BenchmarkError, until
 from benchmarks.systems.base import System
 
 IN_FLIGHT = 200
+AT_ONCE = 500
 CHAT_TURNS = 200
 CHAT_BYTES = sum(len((prose(n) + reply_to(prose(n))).encode()) for n in range(CHAT_TURNS))
 
@@ -71,6 +72,17 @@ async def keep_busy(call: Callable[[], Awaitable[None]], callers: int, seconds: 
         for _ in range(callers):
             group.create_task(caller())
     return time.perf_counter() - start
+
+
+async def repeat(count: int, call: Callable[[int], Awaitable[object]]) -> None:
+    """Make so many calls, AT_ONCE at a time."""
+    numbers = iter(range(count))
+
+    async def caller() -> None:
+        for number in numbers:
+            await call(number)
+
+    await asyncio.gather(*(caller() for _ in range(AT_ONCE)))
 
 
 async def _sequences(

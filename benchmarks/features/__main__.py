@@ -3,14 +3,11 @@
 import argparse
 import multiprocessing
 import pkgutil
-import re
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 from benchmarks import features
 from benchmarks.features import Figure, measure
-
-PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
+from benchmarks.page import store
 
 
 def table(figures: list[Figure]) -> str:
@@ -20,13 +17,6 @@ def table(figures: list[Figure]) -> str:
         verdict = figure.target + ("" if figure.met else ", **missed**")
         rows.append(f"| {figure.what} | {value} {figure.unit} | {verdict} |")
     return "\n".join(rows)
-
-
-def store(name: str, text: str) -> None:
-    begin, end = f"<!-- {name}:begin -->", f"<!-- {name}:end -->"
-    block, page = f"{begin}\n{text}\n{end}", PAGE.read_text()
-    page, found = re.subn(f"{begin}.*{end}", lambda _: block, page, flags=re.DOTALL)
-    PAGE.write_text(page if found else f"{page}\n{block}\n")
 
 
 def main() -> None:

@@ -13,8 +13,8 @@ import psutil
 from redis.asyncio import Redis
 
 from benchmarks.features import _program
-from benchmarks.features.scale import new_server
 from benchmarks.processes import HOST, SCRIPTS, Process, free_ports
+from benchmarks.redis_server import new_server
 
 APP = f"{_program.__name__}:app"
 

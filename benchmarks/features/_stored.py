@@ -1,15 +1,11 @@
 """A store that holds many runs, for the benchmarks of what reads it."""
 
 import asyncio
-import os
-import secrets
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
-from benchmarks.processes import HOST, BenchmarkError
-from benchmarks.redis_server import redis_server
+from benchmarks.processes import BenchmarkError
+from benchmarks.redis_server import new_server
 from perdure import App, wait_signal
 from perdure_streams.store import reading
 
@@ -25,13 +21,9 @@ async def stored_runs(count: int) -> AsyncIterator[App]:
 
     PERDURE_URL and PERDURE_SEAL_KEY are set, so other processes reach it as `--app stored`.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        async with redis_server(Path(folder)) as port:
-            os.environ["PERDURE_URL"] = f"redis://{HOST}:{port}"
-            os.environ["PERDURE_SEAL_KEY"] = secrets.token_hex(32)
-            async with App(NAME) as app:
-                await fill(app, count)
-                yield app
+    async with new_server(), App(NAME) as app:
+        await fill(app, count)
+        yield app
 
 
 async def fill(app: App, count: int) -> None:

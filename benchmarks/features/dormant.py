@@ -5,9 +5,9 @@ import uvloop
 from benchmarks.features import Figure
 from benchmarks.features._program import Counter, app, objects
 from benchmarks.features._rig import Rig, median_ms, new_rig
-from benchmarks.features.scale import repeat, stored_bytes
 from benchmarks.processes import until
-from benchmarks.workloads import expect
+from benchmarks.redis_server import stored_bytes
+from benchmarks.workloads import expect, repeat
 
 WAKINGS = 101
 

@@ -22,7 +22,7 @@ SCRAPES = 20
 
 
 def measure(quick: bool) -> list[Figure]:
-    gc.set_threshold(YOUNG_OBJECTS, 10, 10)  # as `perdure worker` does
+    gc.set_threshold(YOUNG_OBJECTS, 1, 1)  # as `perdure worker` does
     gc.freeze()
     overhead = uvloop.run(_overhead(6 if quick else 60))
     return [overhead, uvloop.run(_scrape(4000 if quick else 200_000))]

@@ -1,28 +1,25 @@
 """Scaling out, retention and sizing."""
 
 import asyncio
-import os
 import secrets
-import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
-from pathlib import Path
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from statistics import mean
 
 import uvloop
-from redis.asyncio import Redis
 
 from benchmarks.apps import scaling
 from benchmarks.features import Figure
-from benchmarks.processes import HOST, SCRIPTS, BenchmarkError, Process, until
-from benchmarks.redis_server import redis_server
+from benchmarks.processes import SCRIPTS, BenchmarkError, Process, until
+from benchmarks.redis_server import new_server, stored_bytes
+from benchmarks.workloads import AT_ONCE, repeat
 from perdure import Actor, App, handler, step, wait_signal
 from perdure.ops.archive import export_app, import_app
 from perdure_streams.store import reading
 
 WORKERS, CONCURRENCY = 8, 16
-RETENTION, AT_ONCE, STEPS = 2, 500, 20
+RETENTION, STEPS = 2, 20
 
 
 def measure(quick: bool) -> list[Figure]:
@@ -34,31 +31,6 @@ def measure(quick: bool) -> list[Figure]:
         ]
 
     return uvloop.run(everything())
-
-
-@asynccontextmanager
-async def new_server() -> AsyncIterator[tuple[Redis, Path]]:
-    with tempfile.TemporaryDirectory() as folder:
-        async with redis_server(Path(folder)) as port, Redis(host=HOST, port=port) as redis:
-            os.environ["PERDURE_URL"] = f"redis://{HOST}:{port}"
-            os.environ["PERDURE_SEAL_KEY"] = secrets.token_hex(32)
-            yield redis, Path(folder)
-
-
-async def stored_bytes(redis: Redis) -> int:
-    memory = await redis.info("memory")
-    # Buffers come and go with the traffic, and hold nothing that is kept.
-    return int(memory["used_memory"] - memory["mem_clients_normal"] - memory["mem_aof_buffer"])
-
-
-async def repeat(count: int, call: Callable[[int], Awaitable[object]]) -> None:
-    numbers = iter(range(count))
-
-    async def caller() -> None:
-        for number in numbers:
-            await call(number)
-
-    await asyncio.gather(*(caller() for _ in range(AT_ONCE)))
 
 
 async def runs_in(app: App, phase: str) -> int:

@@ -10,9 +10,8 @@ from benchmarks.apps.work import RESULT_CHARS
 from benchmarks.features import Figure
 from benchmarks.features._program import Counter, app, busy, sequence, tally
 from benchmarks.features._rig import Rig, elapsed_ms, median_ms, new_rig
-from benchmarks.features.scale import repeat
 from benchmarks.processes import until
-from benchmarks.workloads import IN_FLIGHT, expect, keep_busy
+from benchmarks.workloads import IN_FLIGHT, expect, keep_busy, repeat
 
 DELAY_MS = 2
 STEPS = 10
@@ -33,6 +32,12 @@ async def draining(rig: Rig, messages: int) -> float:
     return messages / (ended - began).total_seconds()
 
 
+async def live_through(messages: int) -> None:
+    """Give an actor a past that is longer than its mailbox could hold."""
+    add = Counter.ref(str(messages)).add
+    await repeat(messages, lambda _: add())
+
+
 async def cold_call(rig: Rig, messages: int, rounds: int) -> Figure:
     times = []
     for _ in range(rounds):
@@ -44,6 +49,7 @@ async def cold_call(rig: Rig, messages: int, rounds: int) -> Figure:
 
 
 async def backlogs(few: int, rounds: int) -> list[Figure]:
+    """The larger backlog is the mailbox's limit, so only the past goes on to ten times that."""
     async with new_rig() as rig:
         rates = {messages: await draining(rig, messages) for messages in (few, 10 * few)}
         figures = [
@@ -52,7 +58,8 @@ async def backlogs(few: int, rounds: int) -> list[Figure]:
         ]
         growth = 10 * rates[few] / rates[10 * few]
         figures.append(Figure("The second's time over the first's", growth, "times", at_most=12))
-        return figures + [await cold_call(rig, messages, rounds) for messages in rates]
+        await live_through(100 * few)
+        return figures + [await cold_call(rig, past, rounds) for past in (*rates, 100 * few)]
 
 
 async def in_mid_step(runs: int) -> Figure:
@@ -105,7 +112,7 @@ async def slower_paths(seconds: float) -> list[Figure]:
 
 async def measure_all(quick: bool) -> list[Figure]:
     figures = await backlogs(*((1000, 1) if quick else (10_000, 5)))
-    for runs in (1000,) if quick else (1000, 10_000):
+    for runs in (1000, 10_000) if quick else (1000, 10_000, 100_000):
         figures.append(await in_mid_step(runs))
     return figures + await slower_paths(0.3 if quick else 3.0)
 

@@ -1,8 +1,6 @@
 """perdure with default settings, on a Redis that syncs every write."""
 
 import importlib
-import os
-import secrets
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,10 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from redis.asyncio import Redis
-
-from benchmarks.processes import HOST, SCRIPTS, Process, until
-from benchmarks.redis_server import redis_server
+from benchmarks.processes import SCRIPTS, Process, until
+from benchmarks.redis_server import perdure_server, stored_bytes
 from benchmarks.systems.base import System
 
 PROGRAM = "benchmarks.apps.on_perdure"
@@ -24,9 +20,7 @@ class Perdure(System):
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
-        async with redis_server(self.folder) as port, Redis(host=HOST, port=port) as self.redis:
-            os.environ["PERDURE_URL"] = f"redis://{HOST}:{port}"
-            os.environ["PERDURE_SEAL_KEY"] = secrets.token_hex(32)
+        async with perdure_server(self.folder) as self.redis:
             # Each server gets an App of its own, which reads the environment anew.
             sys.modules.pop(PROGRAM, None)
             self._program = importlib.import_module(PROGRAM)
@@ -65,6 +59,4 @@ class Perdure(System):
         return int(await self._program.Chat.ref(key).turn(text))
 
     async def stored_bytes(self) -> int:
-        memory = await self.redis.info("memory")
-        # Buffers come and go with the traffic, and hold nothing that is kept.
-        return int(memory["used_memory"] - memory["mem_clients_normal"] - memory["mem_aof_buffer"])
+        return await stored_bytes(self.redis)
