@@ -1,8 +1,8 @@
-"""How the timetable, which never waits, learns how a run is doing."""
+"""How service actors, which never wait, learn how runs and workers are doing."""
 
 from contextlib import suppress
-from typing import Any
 
+from perdure_actors.client import Client
 from perdure_actors.context import context_for
 from perdure_actors.errors import RunNotFound
 from perdure_actors.status import Phase
@@ -10,19 +10,25 @@ from perdure_actors.steps import step
 from perdure_streams.store import fleet, reading
 
 
+def step_client() -> Client:
+    """The worker's own client, in a step of a service actor, which belongs to no one app."""
+    client = context_for(None)
+    assert isinstance(client, Client)
+    return client
+
+
 @step(name="perdure.phase")
 async def phase_of(run_id: str) -> Phase | None:
     """None if there is no such run. A status would read all its children too."""
-    client: Any = context_for(None)
-    record = await reading.run_record(client.store, run_id)
+    # It waits out an outage: a failure would lose the timetable the news that it is handling.
+    record = await reading.run_record(step_client().store, run_id, patient=True)
     return Phase(record.fields["phase"]) if record else None
 
 
 @step(name="perdure.workers")
 async def live_workers() -> list[str]:
     """After an outage the dead are listed for a moment yet, so their last beats count too."""
-    client: Any = context_for(None)
-    store = client.store
+    store = step_client().store
     workers, now = await fleet.workers(store, patient=True), store.pipe(0).now()
     alive = [name for name, worker in workers.items() if now - worker["beat"] <= worker["lease"]]
     return [store.session, *alive]

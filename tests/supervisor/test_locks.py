@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -7,6 +8,7 @@ from perdure import (
     Deadlock,
     ResumeRefused,
     Supervisor,
+    Unavailable,
     handler,
     lock,
     step,
@@ -14,20 +16,12 @@ from perdure import (
     wait_signal,
 )
 from perdure_supervisor.locks import Line
+from perdure_supervisor.waits import Suspended
 from tests.support.processes import phase, until
 
 
 @pytest.fixture
-def log():
-    return []
-
-
-@pytest.fixture
-def holder(app, log):
-    @step
-    async def note(line: str) -> None:
-        log.append(line)
-
+def holder(app, note):
     @app.task
     async def holder(name: str, *names: str) -> None:
         async with lock(names[0]):
@@ -190,6 +184,104 @@ async def test_a_holder_that_awaits_a_waiter_raises(app, holder, enter, way):
             await run.result()
         await t.advance(10_000)
         assert await app.state(Line, "door") == await app.state(Line, "never taken")
+
+
+@pytest.mark.parametrize("past", ["signal", "timeout", "answer", "abandoned", "resume"])
+@pytest.mark.parametrize("children", [1, 6])
+async def test_waits_that_are_over_hide_no_deadlock(app, enter, log, past, children):
+    @app.task
+    async def other(seconds: float) -> None:
+        await (asyncio.sleep(seconds) if seconds else wait_signal("never"))
+
+    @step
+    async def fail_once() -> None:
+        log.append("try")
+        if len(log) == 1:
+            raise ValueError
+
+    @app.actor
+    class Holder(Actor):
+        @handler
+        async def hold(self) -> list[str]:
+            if past == "resume":
+                await other(0.1)
+                await fail_once()
+            async with lock("door"):
+                if past == "signal":
+                    await wait_signal("go")
+                elif past in ("timeout", "abandoned"):
+                    wait = (
+                        wait_signal("no") if past == "timeout" else (await other.spawn(0)).result()
+                    )
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(wait, 0.1)
+                calls = [enter() for _ in range(children)]
+                calls += [other(0.1)] if past == "answer" else []
+                outcomes = await asyncio.gather(*calls, return_exceptions=True)
+            return [type(outcome).__name__ for outcome in outcomes[:children]]
+
+    async with testing.env(app) as t:
+        run = await Holder.ref("h").hold.send()
+        await run.signal("go")
+        if past == "resume":
+            with pytest.raises(ValueError):
+                await run.result()
+            await run.resume()
+        await t.advance(10)
+        assert (await run.status()).phase == "done"
+        assert await run.result() == ["Deadlock"] * children
+
+
+async def test_a_waiter_that_the_holder_no_longer_awaits_keeps_its_place(app, enter):
+    @app.task
+    async def parent() -> str:
+        async with lock("door"):
+            patient = await enter.spawn()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(patient.result(), 0.1)
+            await asyncio.gather(*(enter() for _ in range(5)), return_exceptions=True)
+        return await patient.result()
+
+    async with testing.env(app):
+        assert await parent() == "in"
+
+
+@pytest.mark.parametrize("stuck", [True, False])
+async def test_a_worker_without_the_code_goes_by_the_records(app, enter, stuck, monkeypatch):
+    monkeypatch.setattr(Suspended, "_turn", lambda self: None)
+
+    @app.task
+    async def parent() -> None:
+        async with lock("door"):
+            waits = [enter() for _ in range(5)] + ([] if stuck else [wait_signal("go")])
+            await next(asyncio.as_completed(list(map(asyncio.create_task, waits))))
+
+    async with testing.env(app) as t:
+        run = await parent.spawn()
+        await t.advance(10)
+        status = await run.status()
+        assert (status.error or status.phase).startswith("Deadlock" if stuck else "waiting")
+
+
+async def test_a_look_that_cannot_read_is_not_the_last(app, enter, monkeypatch):
+    read, failures = Suspended.read, [Unavailable("The server is away.")]
+
+    async def flaky_read(*args):
+        if failures:
+            raise failures.pop()
+        return await read(*args)
+
+    monkeypatch.setattr(Suspended, "read", flaky_read)
+
+    @app.task
+    async def parent() -> None:
+        async with lock("door"):
+            await enter()
+
+    async with testing.env(app) as t:
+        run = await parent.spawn()
+        await t.advance(10)
+        assert (await run.status()).error.startswith("Deadlock")
 
 
 async def test_a_holder_that_awaits_its_child_raises_on_a_real_server(app, enter):

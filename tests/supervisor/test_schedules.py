@@ -3,6 +3,7 @@ import random
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 from itertools import islice, pairwise, takewhile
+from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -14,6 +15,7 @@ from perdure import (
     ConfigError,
     InvalidArguments,
     Supervisor,
+    Unavailable,
     current_step,
     handler,
     scheduled_at,
@@ -23,7 +25,7 @@ from perdure import (
 from perdure.testing import env
 from perdure_actors.errors import Incurable
 from perdure_streams.store import reading
-from perdure_supervisor import timetable
+from perdure_supervisor import timetable, watching
 from perdure_supervisor.cron import Cron
 from tests.support.processes import phase, until
 
@@ -108,11 +110,6 @@ class Deployment:
                 await wait_signal("go")
 
         self.job = job
-
-
-@pytest.fixture
-def log():
-    return []
 
 
 def ticks(log, name):
@@ -351,3 +348,21 @@ async def test_retention_leaves_no_tombstone_of_a_tick_or_a_services_later_run(a
     async with app.worker():
         await until(lambda: len(ids) == 3 and "job@2" in ids["service"])
         await until(forgotten)
+
+
+async def test_a_service_is_restarted_though_the_server_was_away_as_it_ended(app, monkeypatch):
+    read = reading.run_record
+
+    async def after_an_outage(*args, patient=False):
+        if not patient:
+            raise Unavailable("The server is away.")
+        return await read(*args)
+
+    @app.task
+    async def brief() -> None: ...
+
+    monkeypatch.setattr(watching, "reading", SimpleNamespace(run_record=after_an_outage))
+    app.service(brief)
+    async with env(app) as t:
+        await t.advance(1)
+        assert (await app.services())[0].restarts > 0
