@@ -10,6 +10,9 @@ from perdure_streams.errors import ConfigError, PerdureError
 
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
 Kind = Literal["permanent", "transient", "temporary"]
+Restart = Literal["resume", "fresh"]
+OnExhausted = Literal["raise", "skip"]
+Shutdown = Literal["ordered", "together"]
 
 
 class SupervisorGaveUp(PerdureError):
@@ -67,6 +70,31 @@ class Allowance:
             return False
         times.append(time)
         return True
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A supervisor's options, with its durations in seconds."""
+
+    strategy: Strategy
+    max_restarts: int
+    within: float | None
+    backoff: float
+    max_backoff: float
+    restart: Restart
+    on_exhausted: OnExhausted
+    shutdown: Shutdown
+
+    def __post_init__(self) -> None:
+        check_choice("A supervisor's strategy", self.strategy, Strategy)
+        check_choice("A supervisor's restart", self.restart, Restart)
+        check_choice("A supervisor's on_exhausted", self.on_exhausted, OnExhausted)
+        check_choice("A supervisor's shutdown", self.shutdown, Shutdown)
+        if type(self.max_restarts) is not int or self.max_restarts < 0:
+            raise ConfigError(f"max_restarts is {self.max_restarts!r}. It must be 0 or more.")
+
+    def allowance(self) -> Allowance:
+        return Allowance(self.max_restarts, self.within)
 
 
 def doubled(first: float, longest: float, failures: int) -> float:
