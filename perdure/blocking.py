@@ -15,13 +15,14 @@ from weakref import WeakSet
 import anyio
 from anyio.from_thread import BlockingPortal
 
-from perdure_actors.actor import Actor
+from perdure.batches import batches
+from perdure_actors.actor import Actor, BoundHandler
 from perdure_actors.context import current
 from perdure_actors.durations import Duration, seconds
 from perdure_actors.errors import NotDurable
 from perdure_actors.run import Run
 from perdure_actors.status import Event, Status
-from perdure_actors.tasks import Startable
+from perdure_actors.tasks import Startable, Task
 from perdure_streams.errors import ConfigError, InvalidArguments
 
 if TYPE_CHECKING:
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 A = TypeVar("A", bound=Actor)
-
-_END: Any = object()
 
 
 class _Forwarding:
@@ -107,12 +106,13 @@ class BlockingClient(_Forwarding):
 
     def spawn(self, call: Startable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> BlockingRun[R]:
         """Start a run of a task or handler, and return once its message is durable."""
-        if not isinstance(call, Startable):
+        if not isinstance(call, Task | BoundHandler):
             raise InvalidArguments(
                 f"Cannot spawn a {type(call).__name__}. Pass a task or an actor's handler, and "
                 "then its arguments: client.spawn(research, question)."
             )
-        run: Any = self.call(call._start, *args, **kwargs)
+        start = call.spawn if isinstance(call, Task) else call.send
+        run: Any = self.call(start, *args, **kwargs)
         return run  # type: ignore[no-any-return]
 
     send = spawn
@@ -132,13 +132,14 @@ class BlockingClient(_Forwarding):
         return self._iterate(value) if isinstance(value, AsyncIterator) else value
 
     def _iterate(self, items: AsyncIterator[Any]) -> Iterator[Any]:
+        ready = batches(items)  # a hop between the threads costs as much as a dozen items
         with self._connected() as portal:
             try:
-                while (item := _wait(portal, partial(anext, items, _END))) is not _END:
-                    yield self._blocking(item)
+                while batch := _wait(portal, partial(anext, ready, None)):
+                    yield from map(self._blocking, batch)
             except GeneratorExit:
-                if portal is self._portal and hasattr(items, "aclose"):
-                    _wait(portal, items.aclose)
+                if portal is self._portal:
+                    _wait(portal, ready.aclose)
                 raise
 
     # Connecting.

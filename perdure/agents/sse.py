@@ -6,11 +6,12 @@ from contextlib import aclosing
 from typing import Any
 
 from pydantic_core import to_jsonable_python
-from sse_starlette import EventSourceResponse
+from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from perdure.agents.records import APPROVAL
+from perdure.batches import batches
 from perdure_actors.events import actor_events, run_events
 from perdure_actors.status import Event, Phase
 from perdure_streams import entries
@@ -29,6 +30,8 @@ KINDS = UI_KINDS | {
 # A reader that takes nothing for this long is dropped, and can come back with its cursor.
 SEND_SECONDS = 60.0
 RECONNECT_MS = 1000
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 async def respond(
@@ -66,16 +69,25 @@ async def respond(
 
 async def _frames(
     events: AsyncGenerator[Event], ending: str, sanitizer: Sanitizer, results: bool
-) -> AsyncGenerator[dict[str, Any]]:
-    yield {"retry": RECONNECT_MS}
+) -> AsyncGenerator[bytes]:
+    """Each write has all the events that are ready, since it costs more than any one of them."""
+    yield ServerSentEvent(retry=RECONNECT_MS).encode()
     try:
-        async with aclosing(events):
-            async for event in events:
-                body = vars(event) | {"data": _shown(event, sanitizer, results)}
-                yield {"id": str(event.seq), "event": event.kind, "data": _json(body)}
+        async with aclosing(batches(events)) as ready:
+            async for batch in ready:
+                yield b"".join([_frame(event, sanitizer, results) for event in batch])
     except HistoryTrimmed:
         ending = "stale"
-    yield {"event": "close", "data": _json({"reason": ending})}
+    yield ServerSentEvent(_json({"reason": ending}), event="close").encode()
+
+
+def _frame(event: Event, sanitizer: Sanitizer, results: bool) -> bytes:
+    body = vars(event) | {"data": _shown(event, sanitizer, results)}
+    try:
+        text = _json(body)
+    except (TypeError, ValueError):  # to fail would stop every reader here, at every reconnect
+        text = _json(body | {"data": None, "unsendable": True})
+    return ServerSentEvent(text, event=event.kind, id=str(event.seq)).encode()
 
 
 def _shown(event: Event, sanitizer: Sanitizer, results: bool) -> Any:
@@ -94,4 +106,4 @@ def _shown(event: Event, sanitizer: Sanitizer, results: bool) -> Any:
 
 def _json(value: Any) -> str:
     plain = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=str)
-    return json.dumps(plain, separators=(",", ":"))
+    return _encode(plain)

@@ -132,6 +132,15 @@ async def test_any_text_and_any_storable_value_stay_data(app, Chat):
     }
 
 
+@pytest.mark.parametrize("data", [{frozenset("a"): 1}, {"\ud800": 1}, [10**5000]])
+async def test_data_with_no_json_form_does_not_stop_the_stream(app, Chat, data):
+    async with serving(app, Chat) as client:
+        run = await Chat.ref("c").say.send("hi", data=data)
+        _, _, event, end, _ = frames((await client.get("/", params={"run": run.id})).text)
+    assert (event[2]["name"], event[2]["data"], event[2]["unsendable"]) == ("said", None, True)
+    assert end[1] == "end"
+
+
 async def test_an_actors_stream_is_live_until_it_is_deleted_and_a_reader_leaves_no_trace(app, Chat):
     async with serving(app, Chat) as client:
         channels = app.client.store.listener._subscribers
