@@ -216,3 +216,35 @@ async def test_schedules_and_services_lead_to_their_runs(app, web):
         await until(service_page)
         text = (await web.get("/schedules")).text
     assert all(part in text for part in ("&lt;new year&gt;", "30 2 1 1 *", "Europe/Berlin"))
+
+
+async def test_the_inbox_says_when_it_leaves_grants_out(app, web, monkeypatch):
+    monkeypatch.setattr("perdure.ops.console.pages.ROWS", 1)
+
+    @app.task
+    async def ask() -> None:
+        await require_approval("pay", {}, scopes=("project",))
+
+    async with app.worker():
+        for project in "ab":
+            assert "The newest" not in (await web.get("/approvals")).text
+            run = await ask.options(project=project).spawn()
+            (request,) = await until(app.approvals.pending)
+            await app.approvals.grant(request.id, "project")
+            await run.result()
+    assert "The newest 1 of 2" in (await web.get("/approvals")).text
+
+
+async def test_a_long_field_does_not_crowd_out_an_actors_others(app, web):
+    @app.actor
+    class Notes(Actor):
+        lines: list[list[str]] = []
+        title: str = ""
+
+        @handler
+        async def fill(self) -> None:
+            self.lines, self.title = [["some words " * 100] * 30] * 30, "the last field"
+
+    async with app.worker():
+        await Notes.ref("k").fill()
+    assert "the last field" in (await web.get("/actor?type=Notes&key=k")).text

@@ -185,8 +185,8 @@ async def approvals(request: Request) -> Response:
     pending, grants = await asyncio.gather(
         app.approvals.pending(**chosen, limit=ROWS + 1), app.approvals.grants(**chosen)
     )
-    values = {"more": len(pending) > ROWS, "grants": grants[-ROWS:], "chosen": chosen}
-    return page(request, "approvals", requests=pending[:ROWS], **values)
+    values = {"more": len(pending) > ROWS, "grants": grants[-ROWS:], "standing": len(grants)}
+    return page(request, "approvals", requests=pending[:ROWS], chosen=chosen, **values)
 
 
 async def schedules(request: Request) -> Response:
