@@ -29,6 +29,6 @@ WORKDIR /opt/app
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1 PERDURE_APP=main:app
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001
-EXPOSE 7373 9464
+EXPOSE 8642 9464
 ENTRYPOINT ["perdure"]
 CMD ["worker", "--metrics-host", "0.0.0.0", "--metrics-port", "9464"]

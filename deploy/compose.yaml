@@ -71,11 +71,11 @@ services:
 
   console:
     <<: *app
-    command: [console, --host, 0.0.0.0, --port, "7373"]
+    command: [console, --host, 0.0.0.0, --port, "8642"]
     environment:
       <<: *environment
       PERDURE_CONSOLE_TOKEN: ${PERDURE_CONSOLE_TOKEN:?make one with openssl rand -hex 32}
-    ports: ["127.0.0.1:7373:7373"]
+    ports: ["127.0.0.1:8642:8642"]
 
   prometheus:
     image: prom/prometheus:v3.5.0

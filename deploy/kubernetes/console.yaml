@@ -5,7 +5,7 @@ metadata:
 spec:
   selector: {app.kubernetes.io/component: console}
   ports:
-    - {name: http, port: 7373}
+    - {name: http, port: 8642}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -30,7 +30,7 @@ spec:
       containers:
         - name: console
           image: perdure-app
-          args: [console, --host, 0.0.0.0, --port, "7373"]
+          args: [console, --host, 0.0.0.0, --port, "8642"]
           envFrom:
             - configMapRef: {name: perdure-app}
             - secretRef: {name: perdure-app, optional: true}
@@ -47,7 +47,7 @@ spec:
               valueFrom:
                 secretKeyRef: {name: perdure, key: PERDURE_CONSOLE_TOKEN}
           ports:
-            - {name: http, containerPort: 7373}
+            - {name: http, containerPort: 8642}
           # Not HTTP: the console refuses a request that names the pod's address as its host.
           readinessProbe:
             tcpSocket: {port: http}

@@ -153,7 +153,7 @@ class Machine(ExitStack):
 
     def __init__(self, image, folder, port):
         super().__init__()
-        self.image, self.ports = image, {n: port() for n in (6379, 7373, 9090, 9464)}
+        self.image, self.ports = image, {n: port() for n in (6379, 8642, 9090, 9464)}
         self.places = {
             "0.0.0.0": HOST,
             "@redis:": f"@{HOST}:",
@@ -166,7 +166,7 @@ class Machine(ExitStack):
         }
 
     def local(self, text):
-        text = re.sub(r"\b(6379|7373|9090|9464)\b", lambda m: str(self.ports[int(m[0])]), text)
+        text = re.sub(r"\b(6379|8642|9090|9464)\b", lambda m: str(self.ports[int(m[0])]), text)
         return re.sub("|".join(map(re.escape, self.places)), lambda m: self.places[m[0]], text)
 
     def _options(self, env):
@@ -191,9 +191,9 @@ class Machine(ExitStack):
         done = self.run([*self.image.entrypoint, "spawn", "answer", '"up"', "--wait"], env)
         assert "UP" in done.stdout, done.stderr
         wait_until(lambda: scrape(self.ports[9464])("runs_total", name="answer", outcome="done"))
-        assert wait_until(lambda: status(self.ports[7373], "/")) == 401
+        assert wait_until(lambda: status(self.ports[8642], "/")) == 401
         token = SECRETS["PERDURE_CONSOLE_TOKEN"]
-        assert status(self.ports[7373], "/", Authorization=f"Bearer {token}") == 200
+        assert status(self.ports[8642], "/", Authorization=f"Bearer {token}") == 200
         worker.terminate()
         assert worker.wait(60) == 0
 
