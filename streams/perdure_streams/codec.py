@@ -2,25 +2,28 @@
 
 A value is taken apart, loaded again at once and compared with the original. So whatever a model's
 validators, aliases or unions do, it either comes back as it was or is refused before it is written.
+Where the value's types alone prove as much, `exact` saves the trial.
 """
 
 import dataclasses
 import inspect
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from enum import Enum
-from functools import lru_cache
-from types import CoroutineType, UnionType
-from typing import Any, Union, get_args, get_origin
+from functools import cached_property, lru_cache
+from types import CoroutineType
+from typing import Any, get_origin
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_json
 
+from perdure_streams.collector import uncollected
 from perdure_streams.compare import Difference, difference, is_missing
 from perdure_streams.errors import ConfigError, Unreadable, Unstorable
+from perdure_streams.exact import Copier, copier
 from perdure_streams.flatten import SAFE, Flattener, NotData, TypedFlattener, clone
-from perdure_streams.packing import SCALARS
-from perdure_streams.schemas import rebuilds
+from perdure_streams.schemas import rebuilds, unchanged_types
 
 _PLAIN = Flattener()
 _FULL = TypedFlattener(lean=False)
@@ -48,37 +51,59 @@ class Codec:
         self._adapter = _adapt(Any if self._untyped else annotation, config or {}, names)
         self._validate = self._adapter.validator.validate_python
         self._name = inspect.formatannotation(annotation)
+        schema = self._adapter.core_schema
+        self._rebuilds = rebuilds(schema)
+        # Settings can change any value, and the schema does not show them.
+        self._by_types = not config
         #: The types whose values are their own plain form under this annotation.
-        self.direct = SAFE if self._untyped else frozenset() if config else _direct(annotation)
+        self.direct = SAFE if self._untyped else frozenset() if config else unchanged_types(schema)
         #: Whether a list is stored as its items are, with no rule about the whole.
         self.itemwise = self._untyped or (get_origin(annotation) or annotation) in (list, Sequence)
-        self._rebuilds = rebuilds(self._adapter.core_schema)
 
     def dump(self, value: Any, what: str, *, lean: bool = False) -> Any:
         """A fresh plain tree. With `lean`, it leaves out the unset defaults of models."""
         if type(value) in self.direct:
             return value
-        if self._untyped:
-            return self._flatten(_PLAIN, value, what)
-        return self.round_trip(value, what, lean=lean)[0]
+        return self._dump(value, what, _LEAN if lean else _FULL)
 
     def dump_items(self, items: list[Any]) -> list[Any] | None:
         """A stretch of the lean dump of a list, or None if only the whole list can be dumped."""
         try:
-            plain: list[Any] = self._flatten(_PLAIN if self._untyped else _LEAN, items, "")
-            if not self._untyped:
-                self._check(items, plain, "")
+            plain: list[Any] = self._dump(items, "", _LEAN, serialize=False)
         except Unstorable:
             return None
         return plain
+
+    def load(self, plain: Any, what: str) -> Any:
+        if type(plain) in self.direct or self._untyped:
+            return plain
+        return self._load(plain, what)
 
     def load_copy(self, plain: Any, what: str) -> Any:
         """A value that shares nothing mutable with `plain`."""
         return self.load(plain if self._rebuilds else clone(plain), what)
 
-    def load(self, plain: Any, what: str) -> Any:
-        if self._untyped or type(plain) in self.direct:
-            return plain
+    def round_trip(self, value: Any, what: str) -> tuple[Any, Any]:
+        """The plain form, and the value as it loads. No two of the three share anything."""
+        if type(value) in self.direct:
+            return value, value
+        plain = self._dump(value, what, _FULL)
+        return plain, self.load_copy(plain, what)
+
+    @uncollected
+    def coerce(self, value: Any, *, from_json: bool = False) -> Any:
+        """Pydantic's validation of a caller's input. It raises whatever the validators raise."""
+        if from_json:
+            return self._adapter.validate_json(to_json(value, inf_nan_mode="constants"))
+        return value if self._untyped else self._validate(value)
+
+    @cached_property
+    def _copiers(self) -> dict[TypedFlattener, Copier | None]:
+        schema = self._adapter.core_schema
+        return {each: copier(schema, each) if self._by_types else None for each in (_LEAN, _FULL)}
+
+    @uncollected
+    def _load(self, plain: Any, what: str) -> Any:
         try:
             return self._validate(plain, strict=False, by_alias=False, by_name=True)
         except Exception as error:
@@ -87,42 +112,33 @@ class Codec:
                 "Change the annotation so that it also accepts the stored value."
             ) from None
 
-    def round_trip(self, value: Any, what: str, *, lean: bool = False) -> tuple[Any, Any]:
-        """The plain form, and the value as it loads. No two of the three share anything."""
-        if type(value) in self.direct:
-            return value, value
+    @uncollected
+    def _dump(
+        self, value: Any, what: str, flattener: TypedFlattener, serialize: bool = True
+    ) -> Any:
         if self._untyped:
-            plain = self._flatten(_PLAIN, value, what)
-            return plain, clone(plain)
-        try:
-            return self._check(value, self._flatten(_LEAN if lean else _FULL, value, what), what)
-        except Unstorable as refusal:
-            # Some types load only from what their own serializer writes.
+            return _flatten(_PLAIN, value, what)
+        if copy := self._copiers[flattener]:
             try:
-                written = self._adapter.dump_python(
-                    value, round_trip=True, by_alias=False, warnings=False
-                )
-                return self._check(value, _FULL.flatten(written), what)
+                return copy(value)
             except Exception:
-                raise refusal from None
-
-    def coerce(self, value: Any, *, from_json: bool = False) -> Any:
-        """Pydantic's validation of a caller's input. It raises whatever the validators raise."""
-        if from_json:
-            return self._adapter.validate_json(to_json(value, inf_nan_mode="constants"))
-        return value if self._untyped else self._validate(value)
-
-    def _flatten(self, flattener: Flattener, value: Any, what: str) -> Any:
+                pass  # the trial decides, and says why
         try:
-            return flattener.flatten(value)
-        except NotData as error:
-            raise _not_data(what, error) from None
-        except RecursionError:
-            raise _too_deep(what) from None
+            return self._tried(value, _flatten(flattener, value, what), what)
+        except Unstorable as refusal:
+            if serialize:  # some types load only from what their own serializer writes
+                with suppress(Exception):
+                    return self._tried(value, _FULL.flatten(self._serialized(value)), what)
+            raise refusal from None
 
-    def _check(self, value: Any, plain: Any, what: str) -> tuple[Any, Any]:
+    def _serialized(self, value: Any) -> Any:
+        return self._adapter.dump_python(value, round_trip=True, by_alias=False, warnings=False)
+
+    def _tried(self, value: Any, plain: Any, what: str) -> Any:
+        """`plain`, if it loads as `value`."""
         try:
-            back = self._validate(clone(plain), strict=False, by_alias=False, by_name=True)
+            given = plain if self._rebuilds else clone(plain)
+            back = self._validate(given, strict=False, by_alias=False, by_name=True)
             found = difference(value, back)
         except (RecursionError, Unstorable):
             raise _too_deep(what) from None
@@ -133,12 +149,21 @@ class Codec:
             ) from None
         if found:
             raise changed(what, found)
-        return plain, back
+        return plain
 
 
 def flatten(value: Any, what: str) -> Any:
     """The plain form of a value that has no annotation, with its models as dicts."""
-    return codec_for(Any)._flatten(_FULL, value, what)
+    return _flatten(_FULL, value, what)
+
+
+def _flatten(flattener: Flattener, value: Any, what: str) -> Any:
+    try:
+        return flattener.flatten(value)
+    except NotData as error:
+        raise _not_data(what, error) from None
+    except RecursionError:
+        raise _too_deep(what) from None
 
 
 def codec_for(annotation: Any) -> Codec:
@@ -175,14 +200,6 @@ def _adapt(
             "Use a type that pydantic supports, defined at the top level of a module."
         ) from error
     return adapter
-
-
-def _direct(annotation: Any) -> frozenset[type]:
-    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
-    kinds = [type(None) if member is None else member for member in members]
-    if all(type(kind) is type and kind in SCALARS for kind in kinds):
-        return frozenset(kinds)
-    return frozenset()
 
 
 def explain(error: Exception) -> str:

@@ -132,26 +132,30 @@ class TypedFlattener(Flattener):
         raise NotData(value)
 
     def _model(self, model: BaseModel) -> Any:
-        names, defaults, is_root = _layout(type(model), self._lean)
-        fields = model.__dict__
-        if is_root:
-            return self.flatten(fields["root"])
-        given = model.__pydantic_fields_set__
-        if given != names or fields.keys() != names:
-            fields = {
-                name: item
-                for name, item in fields.items()
-                if name in names
-                and (name in given or name not in defaults or not same(item, defaults[name]))
-            }
+        if RootModel in type(model).__mro__:
+            return self.flatten(model.__dict__["root"])
+        fields = self.stored_fields(model)
         if extra := model.__pydantic_extra__:
             fields = fields | extra
         return self._dict(fields, ".{}")
 
+    def stored_fields(self, model: BaseModel) -> dict[str, Any]:
+        """The declared fields that are not left out. It may be the model's own dict."""
+        names, defaults = _layout(type(model), self._lean)
+        fields, given = model.__dict__, model.__pydantic_fields_set__
+        if given == names and fields.keys() == names:
+            return fields
+        return {
+            name: item
+            for name, item in fields.items()
+            if name in names
+            and (name in given or name not in defaults or not same(item, defaults[name]))
+        }
+
 
 @lru_cache(maxsize=4096)
-def _layout(cls: type[BaseModel], lean: bool) -> tuple[frozenset[str], dict[str, Any], bool]:
-    """A model's field names, the defaults that may be left out, and whether it is a root model."""
+def _layout(cls: type[BaseModel], lean: bool) -> tuple[frozenset[str], dict[str, Any]]:
+    """A model's field names, and the defaults that may be left out."""
     defaults = {}
     for name, field in cls.model_fields.items():
         if get_origin(field.annotation) is Literal and field.default is not None:
@@ -160,7 +164,7 @@ def _layout(cls: type[BaseModel], lean: bool) -> tuple[frozenset[str], dict[str,
             defaults[name] = field.get_default(call_default_factory=True)
         elif field.default is None or (lean and not field.default_factory):
             defaults[name] = field.default
-    return frozenset(cls.model_fields), defaults, issubclass(cls, RootModel)
+    return frozenset(cls.model_fields), defaults
 
 
 def _flat_rows(models: Any) -> list[Any] | None:

@@ -40,7 +40,7 @@ def write_zone(zone: tzinfo | None) -> str:
         name = zone.tzname(None)
         named = "" if name == timezone(offset).tzname(None) else f" {name}"
         return f"F{offset // _MICROSECOND}{named}"
-    if type(zone) is ZoneInfo and zone.key:
+    if type(zone) is ZoneInfo and zone.key and _is_installed(zone.key):
         return f"Z{zone.key}"
     if type(zone) is TzInfo:  # what pydantic gives to the times that it parses
         return f"P{int((zone.utcoffset(None) or timedelta()).total_seconds())}"
@@ -48,6 +48,15 @@ def write_zone(zone: tzinfo | None) -> str:
         f"a time zone of type {type(zone).__qualname__} cannot be stored. "
         "Convert the time with .astimezone(ZoneInfo(name)) or .astimezone(UTC)."
     )
+
+
+def _is_installed(key: str) -> bool:
+    """A zone that was read from a file may have any key."""
+    try:
+        ZoneInfo(key)
+    except (LookupError, ValueError, OSError):
+        return False
+    return True
 
 
 def _read_zone(text: str) -> tzinfo | None:

@@ -6,11 +6,13 @@ or another container, and dict keys may be any hashable plain value.
 """
 
 import hashlib
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import msgpack
 
+from perdure_streams.collector import uncollected
 from perdure_streams.errors import Unreadable, Unstorable
 from perdure_streams.leaves import LEAVES
 from perdure_streams.limits import MIB
@@ -29,6 +31,7 @@ _READERS = {leaf.code: leaf.read for leaf in LEAVES.values()}
 _TEXT = "surrogatepass"
 _ONLY_STR = frozenset({str})
 _ONLY_DICT = frozenset({dict})
+_LARGE = 32 * 1024
 _TOO_DEEP = "a value that contains itself, or is nested too deeply, cannot be stored. Flatten it."
 
 # Taking a packer off a list is atomic, so threads and re-entrant calls never share one.
@@ -46,18 +49,42 @@ def _extend(value: Any) -> Any:
     )
 
 
+_new_packer = partial(msgpack.Packer, default=_extend, strict_types=True)
+
+
 def pack(plain: Any) -> bytes:
     try:
         packer = _idle.pop()
     except IndexError:
-        packer = msgpack.Packer(default=_extend, strict_types=True, unicode_errors=_TEXT)
+        packer = _new_packer()
     try:
-        data: bytes = packer.pack(plain)
+        try:
+            data: bytes = packer.pack(plain)
+        except UnicodeEncodeError:
+            # A packer that allows for lone surrogates makes a copy of every string.
+            data = _new_packer(unicode_errors=_TEXT).pack(plain)
     except (ValueError, RecursionError):
         raise Unstorable(_TOO_DEEP) from None
     if len(data) < MIB:  # a packer never shrinks its buffer
         _idle.append(packer)
     return data
+
+
+def has_long_text(packed: bytes, size: int) -> bool:
+    """False only if no string, bytes or leaf in it takes more than `size` bytes."""
+    try:
+        msgpack.unpackb(
+            packed,
+            raw=True,
+            use_list=False,
+            strict_map_key=False,
+            max_str_len=size,
+            max_bin_len=size,
+            max_ext_len=size,
+        )
+    except ValueError:
+        return True
+    return False
 
 
 class _MarkFound(Exception):
@@ -70,6 +97,7 @@ def _read_leaf(code: int, data: bytes) -> Any:
     return _READERS[code](data.decode("utf-8", _TEXT))
 
 
+@uncollected
 def _unpack_marked(data: bytes) -> Any:
     open_marks = 0
 
@@ -100,10 +128,13 @@ def _unpack_marked(data: bytes) -> Any:
     return plain
 
 
+_unpack_large = uncollected(msgpack.unpackb)
+
+
 def unpack(data: bytes) -> Any:
     try:
         try:
-            return msgpack.unpackb(
+            return (msgpack.unpackb if len(data) < _LARGE else _unpack_large)(
                 data, ext_hook=_read_leaf, strict_map_key=False, unicode_errors=_TEXT, timestamp=3
             )
         except _MarkFound:
@@ -137,6 +168,13 @@ def abridged(digests: list[bytes], rest: list[Any]) -> Any:
 def _ordered(plain: Any) -> Any:
     kind = type(plain)
     if kind is dict:
+        last = ""
+        for key, item in plain.items():
+            if type(key) is not str or key < last or type(item) not in ATOMS:
+                break
+            last = key
+        else:
+            return plain  # flat, and in order as it is
         if not _ONLY_STR.issuperset(map(type, plain)):
             pairs = [(canonical(key), _ordered(item)) for key, item in plain.items()]
             return [_PAIRS, *map(list, sorted(pairs, key=itemgetter(0)))]

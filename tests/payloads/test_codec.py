@@ -1,3 +1,4 @@
+import io
 import threading
 import traceback
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -215,3 +216,12 @@ def test_a_stored_value_that_no_longer_fits():
 def test_an_unusable_annotation():
     with pytest.raises(ConfigError, match="Missing"):
         codec_for(list["Missing"])  # noqa: F821
+
+
+@pytest.mark.parametrize("annotation", [Any, datetime])
+def test_a_zone_that_could_not_be_found_again_is_refused(annotation):
+    # The least that a TZif file can hold: one local time type, named UTC.
+    data = b"TZif" + bytes(32) + (1).to_bytes(4) + (4).to_bytes(4) + bytes(6) + b"UTC\0"
+    zone = ZoneInfo.from_file(io.BytesIO(data), key="Nowhere/Special")
+    with pytest.raises(Unstorable, match="time zone"):
+        codec_for(annotation).dump(datetime(2026, 1, 2, tzinfo=zone), "it")
