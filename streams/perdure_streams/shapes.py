@@ -93,6 +93,8 @@ def _is_mailbox(address: bytes) -> bool:
 _START = r"(?:\b|_|\\[nrt]|%[0-9A-F]{2})"
 _ALNUM = "[A-Za-z0-9]"
 _BASE64 = "[A-Za-z0-9+/=]"
+_RUN = r"[\w+/-]"
+_SIGN = "[_+/-]"
 _BREAK = r"""(?:[\s"'>#]|\\+[nr])"""
 
 _PREFIXED = [
@@ -158,6 +160,11 @@ PERSONAL_SHAPES = [
     Shape(r"\b[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?\b", "[iban]", _passes_mod_97),
     Shape(rf";base64,({_BASE64}{{8,}})", "[base64]"),
     Shape(
-        rf"[\w+/-]{{40,}}(?:\r?\n[\w+/-]{{40,}})*(?:\r?\n{_BASE64}*=)?=*", "[base64]", _is_base64
+        rf"{_RUN}{{40,}}(?:\r?\n{_RUN}{{40,}})*(?:\r?\n{_BASE64}*=)?=*",
+        "[base64]",
+        _is_base64,
+        # Every such run but one of signs alone, as the rules of a table are.
+        hint=rf"(?:\A|[^\w+/-])(?:{_ALNUM}{_RUN}{{39}}|{_SIGN}{{1,3}}{_ALNUM}{_RUN}{{36}})"
+        rf"|{_SIGN}{{4}}{_ALNUM}|{_SIGN}{{40}}\r?\n{_BASE64}*=",
     ),
 ]

@@ -86,7 +86,8 @@ class Vault:
     def seal(self, plain: Any, what: str, limit: int = PAYLOAD_BYTES) -> bytes:
         """The payload for a value: clear if its view hides nothing, else sealed beside a view."""
         packed = pack(plain)
-        check_size(what, len(packed), limit)
+        if len(packed) > limit:
+            check_size(what, len(packed), limit)
         if not self.sanitizer.changes(plain, packed):
             return _CLEAR + packed
         brief = pack(self.sanitizer.brief(plain, min(max(len(packed) // 8, 200), 2000)))
@@ -105,8 +106,9 @@ class Vault:
         salt = _header_size(payload)
         nonce, body = salt + _SALT, salt + _SALT + _NONCE
         cipher = self._cipher(payload[salt:nonce])
+        sealed = memoryview(payload)[body:]
         try:
-            return unpack(cipher.decrypt(payload[nonce:body], payload[body:], payload[:salt]))
+            return unpack(cipher.decrypt(payload[nonce:body], sealed, payload[:salt]))
         except InvalidTag:
             raise Unreadable(
                 "A sealed payload is damaged, or was written by another app. "

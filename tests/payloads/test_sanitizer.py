@@ -213,3 +213,33 @@ def test_the_shortcuts_agree_with_the_full_walk(value):
         assert subject.changes(value, pack(value)) == (view != value)
         if isinstance(value, str) and len(value) < 20:
             assert subject.preview({"x": value}) == f"x={view!r}"
+        for name in ("x", "value", "pin", TOKEN):
+            call = {name: value, "name": "badge"}
+            assert subject.changes({name: value}, pack({name: value})) == (
+                subject.view({name: value}) != {name: value}
+            )
+            if subject.view(call) != call:
+                assert subject.preview(call) != f"{name}={value!r}, name='badge'"
+
+
+def test_a_number_is_masked_by_its_name_however_often_it_comes():
+    for _ in range(2):
+        for value in [{"pin": 4821}, {"set": {"n": 1, "card_number": 4821}}]:
+            assert sanitizer.changes(value, pack(value))
+            assert "4821" not in sanitizer.preview(value)
+        assert not sanitizer.changes({"n": 4821}, pack({"n": 4821}))
+
+
+@pytest.mark.parametrize("wrap", [str, str.encode, PurePosixPath, lambda text: {(1,): {text}}])
+def test_only_a_long_string_hides_a_value_of_middling_size(wrap):
+    for value, hidden in [([wrap("word " * 300)] * 3, False), ([wrap("word " * 401)], True)]:
+        assert sanitizer.changes(value, pack(value)) is hidden
+
+
+def test_base64_is_noticed_whatever_it_starts_with():
+    body = "aB3dE" * 20
+    for signs in range(60):
+        for size in (12, 36, 37, 38, 39, 40, 100):
+            for text in ("/" * signs + body[:size], "+" * signs + f"\n{body[:size]}="):
+                for value in (text, f"see {text}.", [65, text]):
+                    assert sanitizer.changes(value, pack(value)) == (sanitizer.view(value) != value)
