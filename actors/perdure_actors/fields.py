@@ -1,17 +1,16 @@
 """The baseline of one state field, and what has changed since.
 
-`compare` changes nothing. It gives the field's part of a patch, and a function that moves the
-baseline, to be called once every field has passed. A baseline holds values as they load, so what a
-handler put in counts as touched until the loaded twin has taken its place.
+`compare` leaves the baseline alone, and `advance` moves it once every field has passed. A baseline
+holds values as they load, so what a handler put in counts as touched until the loaded twin has
+taken its place.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from itertools import chain, compress, count, islice, repeat
 from operator import attrgetter, is_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from perdure_actors.layouts import Layout
+from perdure_actors.patches import Patch
 from perdure_actors.watch import Watch, identities
 from perdure_streams.codec import Codec
 from perdure_streams.compare import same
@@ -27,40 +26,37 @@ _BLOCK_BYTES = 32 * 1024
 _CUT_SEARCHES = 3
 
 
-@dataclass(frozen=True, slots=True)
-class Layout:
-    """How a field is stored. For a list or dict, `codec` is that of its items."""
-
-    what: str
-    codec: Codec
-    container: type | None = None
-    keys: Codec | None = None
-
-
-class Change(NamedTuple):
-    operations: dict[str, Any]
+class Field(Protocol):
+    #: The bytes that the baseline takes when packed.
     size: int
-    #: Moves the baseline. If told to settle, it returns the value that the instance is to hold.
-    advance: Callable[[bool], Any]
+
+    def compare(self, live: Any, patch: Patch) -> tuple[int, Any] | None:
+        """Adds to the patch. If the field was touched, returns its new size and a move."""
+
+    def advance(self, move: Any, settle: bool) -> Any:
+        """Moves the baseline. If told to settle, returns the value that the instance is to hold."""
 
 
 class WholeField:
     def __init__(self, layout: Layout, value: Any = ABSENT, plain: Any = ABSENT) -> None:
         self._layout = layout
-        self._take(value, b"" if plain is ABSENT else pack(plain))
+        self.advance((value, b"" if plain is ABSENT else pack(plain)), True)
 
-    def _take(self, value: Any, packed: bytes) -> Any:
-        self._value, self._packed, self.size = value, packed, len(packed)
-        self._watch = None if type(value) in ATOMS else Watch([value])
-        return value
-
-    def compare(self, live: Any) -> Change | None:
+    def compare(self, live: Any, patch: Patch) -> tuple[int, Any] | None:
         if live is self._value and not (self._watch and self._watch.touched()):
             return None
-        plain, value = self._layout.codec.round_trip(live, self._layout.what)
+        layout = self._layout
+        plain, value = layout.codec.round_trip(live, layout.what)
         packed = pack(plain)
-        operations = {} if packed == self._packed else {"set": plain}
-        return Change(operations, len(packed), lambda settle: self._take(value, packed))
+        if packed != self._packed:
+            patch.setdefault("set", {})[layout.name] = plain
+        return len(packed), (value, packed)
+
+    def advance(self, move: tuple[Any, bytes], settle: bool) -> Any:
+        self._value, self._packed = move
+        self._watch = None if type(self._value) in ATOMS else Watch([self._value])
+        self.size = len(self._packed)
+        return self._value
 
 
 class _Item(NamedTuple):
@@ -247,7 +243,7 @@ class ItemsField:
             _append(self._blocks, items)
         self.size = sum(block.size for block in self._blocks)
 
-    def compare(self, live: Any) -> Change | None:
+    def compare(self, live: Any, patch: Patch) -> tuple[int, Any] | None:
         layout = self._layout
         if type(live) is not layout.container:
             wanted = "dict" if layout.keys else "list"
@@ -260,8 +256,9 @@ class ItemsField:
         tail = scan.tail()
         if self._stored and live is self._own and not scan.revised and not tail:
             return None
-        advance = partial(self._advance, live, scan, tail)
-        return Change(self._operations(scan, tail), self.size + scan.growth, advance)
+        for operation, argument in self._operations(scan, tail).items():
+            patch.setdefault(operation, {})[layout.name] = argument
+        return self.size + scan.growth, (live, scan, tail)
 
     def _operations(self, scan: _Scan, tail: list[_Item]) -> dict[str, Any]:
         added: Any = {i.plain_key: i.plain for i in tail} if scan.keyed else [i.plain for i in tail]
@@ -279,7 +276,8 @@ class ItemsField:
             }
         return {name: argument for name, argument in operations.items() if argument}
 
-    def _advance(self, live: Any, scan: _Scan, tail: list[_Item], settle: bool) -> Any:
+    def advance(self, move: tuple[Any, _Scan, list[_Item]], settle: bool) -> Any:
+        live, scan, tail = move
         if scan.revised:
             old, self._blocks = self._blocks, []
             for index, block in enumerate(old):

@@ -24,33 +24,40 @@ _OPERATIONS = frozenset({"set", "cut", "truncate", "remove", "update", "extend"}
 def apply_patch(state: dict[str, Any], patch: Any) -> None:
     """Changes `state` and its fields' outermost containers in place, and never the patch."""
     try:
-        _expect(patch.keys() <= _OPERATIONS)
-        for name, value in patch.get("set", {}).items():
-            _expect(type(name) is str)
+        whole = patch.get("set", {})
+        for name, value in whole.items():
+            if type(name) is not str:
+                raise TypeError
             state[name] = value.copy() if type(value) in (list, dict) else value
-        for name, (start, end) in patch.get("cut", {}).items():
-            _expect(type(state[name]) is list and 0 <= start < end <= len(state[name]))
-            del state[name][start:end]
-        for name, length in patch.get("truncate", {}).items():
-            _expect(type(state[name]) is list and 0 <= length <= len(state[name]))
-            del state[name][length:]
-        for name, keys in patch.get("remove", {}).items():
-            _expect(type(state[name]) is type(keys) is dict)
-            for key in keys:
-                del state[name][key]
-        for name, items in patch.get("update", {}).items():
-            target = state[name]
-            for key, item in items.items():
-                _expect(type(target) is dict or key >= 0)
-                target[key] = item
-        for name, tail in patch.get("extend", {}).items():
-            _expect(type(state[name]) is type(tail) is list)
-            state[name] += tail
+        if len(patch) > 1 or not whole:
+            _edit_items(state, patch)
     except (AttributeError, LookupError, TypeError, ValueError):
         raise Unreadable(
             "A stored state patch is damaged, or does not follow from the state before it. "
             "Restore the data from a backup, or delete the actor."
         ) from None
+
+
+def _edit_items(state: dict[str, Any], patch: Any) -> None:
+    _expect(patch.keys() <= _OPERATIONS)
+    for name, (start, end) in patch.get("cut", {}).items():
+        _expect(type(state[name]) is list and 0 <= start < end <= len(state[name]))
+        del state[name][start:end]
+    for name, length in patch.get("truncate", {}).items():
+        _expect(type(state[name]) is list and 0 <= length <= len(state[name]))
+        del state[name][length:]
+    for name, keys in patch.get("remove", {}).items():
+        _expect(type(state[name]) is type(keys) is dict)
+        for key in keys:
+            del state[name][key]
+    for name, items in patch.get("update", {}).items():
+        target = state[name]
+        for key, item in items.items():
+            _expect(type(target) is dict or key >= 0)
+            target[key] = item
+    for name, tail in patch.get("extend", {}).items():
+        _expect(type(state[name]) is type(tail) is list)
+        state[name] += tail
 
 
 def _expect(condition: bool) -> None:

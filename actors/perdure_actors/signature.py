@@ -1,25 +1,17 @@
 """A call's arguments to a plain dict by parameter name, and back."""
 
-import copy
 import inspect
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import is_dataclass
 from functools import cached_property, partial
 from inspect import Parameter
-from types import GenericAlias
 from typing import Any
 
-from pydantic import BaseModel
-
 from perdure_actors.annotations import Scope, read_signature
+from perdure_actors.copies import copy_argument
 from perdure_actors.histories import Histories
-from perdure_streams.codec import Codec, NotStorableType, codec_for, explain
+from perdure_streams.codec import Codec, NotStorableType, explain
 from perdure_streams.compare import same
-from perdure_streams.errors import ConfigError, InvalidArguments, Unreadable, Unstorable
-from perdure_streams.flatten import TypedFlattener
-from perdure_streams.packing import ATOMS
+from perdure_streams.errors import InvalidArguments, Unreadable, Unstorable
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -32,7 +24,9 @@ class _Slot:
     """One parameter. For *args and **kwargs, the codec is that of each item."""
 
     def __init__(self, parameter: Parameter, function: str, scope: Scope) -> None:
+        self.name = parameter.name
         self.default = parameter.default
+        self.optional = self.default is not _EMPTY
         self.kind = parameter.kind
         self.what = f"the argument {parameter.name} of {function}"
         self.codec = scope.codec(parameter.annotation, self.what)
@@ -94,6 +88,16 @@ class Signature:
         parameters = self._signature.parameters
         return {name: _Slot(p, self.name, self._scope) for name, p in parameters.items()}
 
+    @cached_property
+    def _leading(self) -> dict[int, list[_Slot]]:
+        """The parameters that so many values fill by position, if they make a whole call."""
+        names = self._positional
+        return {
+            count: [self._slots[name] for name in names[:count]]
+            for count in range(len(names) + 1)
+            if self._required.issubset(names[:count])
+        }
+
     def dump(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], histories: Histories | None = None
     ) -> dict[str, Any]:
@@ -101,16 +105,29 @@ class Signature:
 
         With `histories` the result shares parts with earlier ones, so it must not be changed.
         """
+        if kwargs or (leading := self._leading.get(len(args))) is None:
+            return self._dump(args, kwargs, histories)
+        plain = {}
+        at = 0
+        for slot in leading:  # the usual call: by position, and nothing to convert or leave out
+            value = plain[slot.name] = args[at]
+            if type(value) not in slot.direct or (slot.optional and slot.is_default(value)):
+                return self._dump(args, kwargs, histories)
+            at += 1  # noqa: SIM113 (zip and enumerate cost more than this whole loop)
+        return plain
+
+    def _dump(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], histories: Histories | None
+    ) -> dict[str, Any]:
         slots = self._slots
         plain = {}
         for name, value in self._bind(args, kwargs).items():
             slot = slots[name]
-            optional = slot.default is not _EMPTY
-            if optional and slot.is_default(value):
+            if slot.optional and slot.is_default(value):
                 continue
             if type(value) not in slot.direct:
                 given, value = value, slot.each(slot.coerce, value)
-                if optional and slot.is_default(value):
+                if slot.optional and slot.is_default(value):
                     continue
                 known = None
                 if histories is not None and slot.itemwise:
@@ -120,9 +137,20 @@ class Signature:
         return plain
 
     def load(self, plain: Mapping[str, Any]) -> Arguments:
-        slots = self._slots
         if type(plain) is not dict:
             raise self._misfit("they are damaged")
+        if (leading := self._leading.get(len(plain))) is None:
+            return self._load(plain)
+        args = []
+        for slot in leading:
+            value = plain.get(slot.name, _EMPTY)
+            if type(value) not in slot.direct:
+                return self._load(plain)
+            args.append(value)
+        return tuple(args), {}
+
+    def _load(self, plain: dict[str, Any]) -> Arguments:
+        slots = self._slots
         if not self._required <= plain.keys():
             raise self._misfit(f"they lack {', '.join(sorted(self._required - plain.keys()))}")
         values = {}
@@ -140,7 +168,8 @@ class Signature:
 
     def copy(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """Copies of the arguments that are data. The others are passed as they are."""
-        return tuple(map(_copy, args)), {name: _copy(value) for name, value in kwargs.items()}
+        named = {name: copy_argument(value) for name, value in kwargs.items()}
+        return tuple(map(copy_argument, args)), named
 
     def from_json(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """Typed arguments from parsed JSON, in which a date, say, is a string."""
@@ -184,31 +213,3 @@ class Signature:
             f"The stored arguments no longer fit {self.name}: {reason}. Keep a parameter until the "
             "runs that use it have ended, and give a new one a default."
         )
-
-
-def _copy(value: Any) -> Any:
-    try:
-        return _copy_data(value)
-    except RecursionError:
-        return value
-
-
-def _copy_data(value: Any) -> Any:
-    """Goes by the value's own type, since a client's annotation often cannot be resolved."""
-    kind = type(value)
-    if kind in ATOMS:
-        return value
-    if kind is dict:
-        return {key: _copy_data(item) for key, item in value.items()}
-    if kind is list and len(kinds := set(map(type, value))) == 1:
-        with suppress(Unstorable, ConfigError):
-            return codec_for(GenericAlias(list, kinds.pop())).round_trip(value, "")[1]
-    if kind is list or kind is tuple:
-        return kind(map(_copy_data, value))
-    if isinstance(value, BaseModel | set | bytearray | deque | dict | list) or is_dataclass(kind):
-        with suppress(Unstorable, ConfigError):
-            return codec_for(kind).round_trip(value, "")[1]
-        with suppress(Exception):  # data all the same, if it can be taken apart
-            TypedFlattener(lean=False).flatten(value)
-            return copy.deepcopy(value)
-    return value

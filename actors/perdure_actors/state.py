@@ -1,33 +1,27 @@
 """An actor's state: a model's fields, stored as a plain dict and changed by patches."""
 
-import inspect
-from functools import lru_cache
-from typing import Annotated, Any, Generic, TypeVar, get_args, get_origin
+from typing import Any, Generic, TypeVar
 
-from pydantic import BaseModel, Field
-from pydantic.fields import FieldInfo
+from pydantic import BaseModel
 
-from perdure_actors.fields import ABSENT, Change, ItemsField, Layout, WholeField
+from perdure_actors.fields import ABSENT, Field, ItemsField, WholeField
+from perdure_actors.layouts import layout_of
 from perdure_actors.patches import Patch, apply_patch
 from perdure_streams import limits
-from perdure_streams.codec import Codec, changed, codec_for, explain
+from perdure_streams.codec import changed, explain
+from perdure_streams.collector import uncollected
 from perdure_streams.compare import difference
-from perdure_streams.errors import ConfigError, Unreadable, Unstorable
+from perdure_streams.errors import LimitExceeded, Unreadable, Unstorable
 from perdure_streams.flatten import clone
-from perdure_streams.schemas import rebuilds
-
-__all__ = ["Tracker", "apply_patch", "load_state"]
 
 M = TypeVar("M", bound=BaseModel)
 
 _MIGRATE = "Raise the actor's `version=` and convert the stored state in a `migrate` classmethod."
-# The settings of a model that bear on how its fields' values load.
-_VALUE_SETTINGS = ("str_", "use_enum_values", "allow_inf_nan", "coerce_", "regex_", "url_")
 
 
 def load_state(cls: type[M], stored: dict[str, Any]) -> M:
     """A new instance, which shares nothing mutable with `stored`."""
-    fields = _layouts(cls)
+    fields = layout_of(cls).fields
     if type(stored) is not dict:
         raise Unreadable(f"The stored state of {cls.__name__} is not a dict. {_MIGRATE}")
     if unknown := stored.keys() - fields.keys():
@@ -44,14 +38,10 @@ def load_state(cls: type[M], stored: dict[str, Any]) -> M:
         ) from None
 
 
+@uncollected
 def _validate(cls: type[M], stored: dict[str, Any]) -> M:
-    plain = stored if _rebuilds(cls) else clone(stored)
+    plain = stored if layout_of(cls).rebuilds else clone(stored)
     return cls.model_validate(plain, strict=False, by_alias=False, by_name=True)
-
-
-@lru_cache(maxsize=1024)
-def _rebuilds(cls: type[BaseModel]) -> bool:
-    return rebuilds(cls.__pydantic_core_schema__)
 
 
 class Tracker(Generic[M]):
@@ -62,8 +52,9 @@ class Tracker(Generic[M]):
     def __init__(self, cls: type[M], stored: dict[str, Any]) -> None:
         self._cls = cls
         self._stored = stored
+        layout = layout_of(cls)
+        self._layouts, self._has_rules = layout.fields, layout.has_rules
         self._load()
-        self._has_rules = _has_rules(cls)
 
     def stored(self) -> dict[str, Any]:
         """The baseline itself, which the next diff changes."""
@@ -75,57 +66,62 @@ class Tracker(Generic[M]):
         Afterwards the instance is as if freshly loaded. A commit in the middle of a handler passes
         `settle=False`, which leaves the instance alone: the handler may hold references into it.
         """
-        changes = self._changes()
         patch: Patch = {}
-        size = 0
-        for name, field in self._fields.items():
-            change = changes.get(name)
-            size += change.size if change else field.size
-            for operation, argument in change.operations.items() if change else ():
-                patch.setdefault(operation, {})[name] = argument
+        moves = self._compare(patch)
+        reloaded = None
+        if self._has_rules and (patch or (settle and self._has_more(self.instance))):
+            reloaded = self._reload(patch)
         if patch:
-            limits.check_size(f"The state of {self._cls.__name__}", size, limits.STATE_BYTES)
-        again = self._has_rules and (patch or (settle and self._has_more(self.instance)))
-        reloaded = self._reload(patch) if again else None
-        apply_patch(self._stored, patch)
-        for name, change in changes.items():
-            value = change.advance(settle)
+            apply_patch(self._stored, patch)
+        live = self.instance.__dict__
+        for name, field, move in moves:
+            value = field.advance(move, settle)
             if settle:
-                self.instance.__dict__[name] = value
+                live[name] = value
         if settle:
-            self._forget(reloaded)
+            self._forget(live, reloaded)
         return patch or None
 
     def rollback(self) -> None:
         try:
-            untouched = not self._has_rules and not self._changes()
-        except Unstorable:
+            untouched = not self._has_rules and not self._compare({})
+        except (Unstorable, LimitExceeded):
             untouched = False
         if untouched:
-            self._forget(None)
+            self._forget(self.instance.__dict__, None)
         else:
             self._load()
 
+    @uncollected
     def _load(self) -> None:
         self.instance = load_state(self._cls, self._stored)
-        self._fields: dict[str, ItemsField | WholeField] = {}
-        for name, layout in _layouts(self._cls).items():
+        self.instance.__pydantic_fields_set__.update(self._layouts)
+        self._fields: dict[str, Field] = {}
+        for name, layout in self._layouts.items():
             kind = ItemsField if layout.container else WholeField
             value = self.instance.__dict__[name] if name in self._stored else ABSENT
             self._fields[name] = kind(layout, value, self._stored.get(name, ABSENT))
 
-    def _changes(self) -> dict[str, Change]:
+    def _compare(self, patch: Patch) -> list[tuple[str, Field, Any]]:
+        """Fills in the patch, and returns the moves that take the baselines along."""
         live = self.instance.__dict__
-        changes = {}
+        moves = []
+        size = 0
         for name, field in self._fields.items():
             if name not in live:
                 raise Unstorable(
                     f"Cannot store the state of {self._cls.__name__}: its field {name} was "
                     "deleted. Assign it an empty value instead."
                 )
-            if change := field.compare(live[name]):
-                changes[name] = change
-        return changes
+            change = field.compare(live[name], patch)
+            if change is None:
+                size += field.size
+            else:
+                size += change[0]
+                moves.append((name, field, change[1]))
+        if size > limits.STATE_BYTES and patch:
+            limits.check_size(f"The state of {self._cls.__name__}", size, limits.STATE_BYTES)
+        return moves
 
     def _reload(self, patch: Patch) -> M:
         """The class's own validators see the whole state, so they are tried on the whole of it."""
@@ -148,14 +144,12 @@ class Tracker(Generic[M]):
     def _has_more(self, instance: M) -> bool:
         return instance.__pydantic_private__ is not None or len(vars(instance)) != len(self._fields)
 
-    def _forget(self, reloaded: M | None) -> None:
+    def _forget(self, live: dict[str, Any], reloaded: M | None) -> None:
         """Drops whatever the instance holds beside its fields."""
         instance = self.instance
-        live = instance.__dict__
         if len(live) != len(self._fields):
             for name in live.keys() - self._fields.keys():
                 del live[name]
-        instance.__pydantic_fields_set__.update(self._fields)
         if instance.__pydantic_extra__:
             instance.__pydantic_fields_set__.intersection_update(self._fields)
             instance.__pydantic_extra__.clear()
@@ -166,50 +160,3 @@ class Tracker(Generic[M]):
         elif instance.__pydantic_private__ is not None:
             object.__setattr__(instance, "__pydantic_private__", None)
             instance.model_post_init(None)
-
-
-def _has_rules(cls: type[BaseModel]) -> bool:
-    """Whether loading runs code of the class's own."""
-    found = cls.__pydantic_decorators__
-    hook = inspect.unwrap(cls.model_post_init)
-    return bool(
-        found.field_validators
-        or found.model_validators
-        or found.validators
-        or found.root_validators
-        or cls.__pydantic_custom_init__
-        or not hook.__module__.startswith("pydantic.")
-    )
-
-
-@lru_cache(maxsize=1024)
-def _layouts(cls: type[BaseModel]) -> dict[str, Layout]:
-    try:
-        cls.model_rebuild()
-    except NameError as error:
-        raise ConfigError(
-            f"A field of {cls.__name__} has an annotation that cannot be resolved: {error.name}. "
-            "Define or import the type at the top level of the module."
-        ) from error
-    return {name: _layout(cls, name, field) for name, field in cls.model_fields.items()}
-
-
-def _layout(cls: type[BaseModel], name: str, field: FieldInfo) -> Layout:
-    config: Any = {k: v for k, v in cls.model_config.items() if k.startswith(_VALUE_SETTINGS)}
-
-    def codec(annotation: Any) -> Codec:
-        return Codec(annotation, config) if config else codec_for(annotation)
-
-    what = f"the field {name} of {cls.__name__}"
-    rules = list(field.metadata)
-    if field.discriminator:
-        rules.append(Field(discriminator=field.discriminator))
-    if rules:
-        return Layout(what, codec(Annotated[field.annotation, *rules]))
-    container = get_origin(field.annotation) or field.annotation
-    inner = get_args(field.annotation) or (Any, Any)
-    if container is list:
-        return Layout(what, codec(inner[0]), list)
-    if container is dict:
-        return Layout(what, codec(inner[1]), dict, codec(inner[0]))
-    return Layout(what, codec(field.annotation))

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, model_validator
 
 from perdure_actors import fields
-from perdure_actors.state import Tracker, apply_patch, load_state
+from perdure_actors.patches import apply_patch
+from perdure_actors.state import Tracker, load_state
 from perdure_streams import limits
 from perdure_streams.errors import LimitExceeded, Unreadable, Unstorable
 from perdure_streams.packing import pack, unpack
