@@ -43,6 +43,7 @@ class _TaskDecorator(Protocol):
 class _Connection:
     """The client of one event loop, and how many `async with` blocks are using it."""
 
+    client: Client | None = None
     users: int = 0
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     stack: AsyncExitStack = field(default_factory=AsyncExitStack)
@@ -144,11 +145,16 @@ class BaseApp:
     async def __aenter__(self) -> Self:
         loop = asyncio.get_running_loop()
         connection = self._connections.setdefault(loop, _Connection())
-        async with connection.lock:
-            if not connection.users:
-                client = await connection.stack.enter_async_context(self.open_client())
-                self.registry.clients[loop] = client
-            connection.users += 1
+        # Counted while it waits, or a block that is over at once would close the client under it.
+        connection.users += 1
+        try:
+            async with connection.lock:
+                if connection.client is None:
+                    client = await connection.stack.enter_async_context(self.open_client())
+                    connection.client = self.registry.clients[loop] = client
+        except BaseException:
+            await self.__aexit__()
+            raise
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -156,7 +162,8 @@ class BaseApp:
         connection = self._connections[loop]
         connection.users -= 1
         if not connection.users:
-            del self._connections[loop], self.registry.clients[loop]
+            del self._connections[loop]
+            self.registry.clients.pop(loop, None)
             await asyncio.shield(connection.stack.aclose())
 
     @asynccontextmanager
