@@ -1,9 +1,7 @@
-import os
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -115,16 +113,6 @@ async def test_it_works_in_a_steps_thread_but_not_in_a_handler(app):
         assert await outer(False) == "inner"
         with pytest.raises(NotDurable):
             await outer(True)
-
-
-def test_the_research_example(server, seal_key):
-    example = Path(__file__).parents[2] / "examples" / "research.py"
-    environment = os.environ | {"PERDURE_URL": server.url}
-    done = subprocess.run(
-        [sys.executable, example], env=environment, capture_output=True, text=True, timeout=100
-    )
-    assert done.returncode == 0, done.stderr
-    assert "5 of 6 sources answered" in done.stdout and "Model calls: 12" in done.stdout
 
 
 def test_misuse_is_refused():

@@ -1,9 +1,6 @@
 import asyncio
-import random
-from collections import Counter
 from datetime import UTC, datetime, timedelta
-from itertools import islice, pairwise, takewhile
-from types import SimpleNamespace
+from itertools import pairwise
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -14,55 +11,19 @@ from perdure import (
     Budget,
     ConfigError,
     InvalidArguments,
-    Supervisor,
-    Unavailable,
     current_step,
     handler,
     scheduled_at,
     step,
-    wait_signal,
 )
 from perdure.testing import env
-from perdure_actors.errors import Incurable
 from perdure_streams.store import reading
-from perdure_supervisor import timetable, watching
-from perdure_supervisor.cron import Cron
-from tests.support.processes import phase, until
+from perdure_supervisor import timetable
+from tests.supervisor.deployments import Deployment, has_declared, ticks
+from tests.support.processes import until
 
 SECONDLY = "* * * * * *"
 DAY = 86_400_000
-
-
-def at(text):
-    return int(datetime.fromisoformat(text).timestamp() * 1000)
-
-
-@pytest.mark.parametrize("cron", ["30 1 * * *", "30 2 * * *", "15 30 1 * * *", "0 30 2 * * *"])
-@pytest.mark.parametrize("zone", ["America/New_York", "Europe/Berlin", "Australia/Lord_Howe"])
-def test_a_daily_time_ticks_once_a_day_across_both_clock_changes(cron, zone):
-    time, days = at("2027-01-01T12:00Z"), Counter()
-    for _ in range(365):
-        time = next(Cron(cron, zone).after(time))
-        days[datetime.fromtimestamp(time / 1000, ZoneInfo(zone)).date()] += 1
-    assert set(days.values()) == {1} and max(days) - min(days) == timedelta(days=364)
-
-
-def test_ticks_do_not_depend_on_where_the_search_starts():
-    numbers = random.Random(19)
-    for _ in range(100):
-        fields = numbers.choice(["30 1 * * *", "*/20 * * * *", "0,30 1-2 * * *", "5,9 0 */2 * * *"])
-        cron = Cron(fields, "America/New_York")
-        change = at(numbers.choice(["2027-03-14T07:00Z", "2027-11-07T06:00Z"]))
-        since, end = sorted(change + numbers.randint(-DAY // 8, DAY // 8) for _ in range(2))
-        ticks = list(takewhile(lambda t: t < change + 2 * DAY, cron.after(change - 2 * DAY)))  # noqa: B023
-        assert next(cron.after(since)) == min(t for t in ticks if t > since)
-        assert cron.latest(since, end, 3) == [t for t in ticks if since <= t <= end][-3:]
-
-
-def test_a_long_outage_is_not_walked_through():
-    now = at("2027-01-01T00:00Z")
-    assert Cron(SECONDLY, "UTC").latest(0, now, 2) == [now - 1000, now]
-    assert list(islice(Cron("@daily", "UTC").after(now), 1)) == [now + DAY]
 
 
 def test_bad_declarations_are_refused(app):
@@ -91,29 +52,6 @@ def test_bad_declarations_are_refused(app):
     app.schedule(job, "@daily", tz=ZoneInfo("Asia/Tokyo"))
     with pytest.raises(ConfigError, match="already"):
         app.schedule(job, "@hourly")
-
-
-class Deployment:
-    """One version of an app's code."""
-
-    def __init__(self, app, log):
-        self.app = App(app.name, app.url)
-
-        @step
-        async def note(line: tuple[str, datetime | None]) -> None:
-            log.append(line)
-
-        @self.app.task
-        async def job(name: str, waits: bool = False) -> None:
-            await note((name, scheduled_at()))
-            if waits:
-                await wait_signal("go")
-
-        self.job = job
-
-
-def ticks(log, name):
-    return [tick for who, tick in log if who == name]
 
 
 async def test_one_run_a_tick_across_workers_for_tasks_and_handlers(app, log):
@@ -225,94 +163,6 @@ async def test_a_deploy_with_overlapping_and_partial_workers(app, log):
             await in_force(app, before | removed)
 
 
-async def has_declared(app, worker):
-    return worker.id in (await app.state(timetable.Timetable, timetable.KEY)).workers
-
-
-async def test_a_service_is_kept_running(app, log):
-    @step
-    async def note(line: str) -> None:
-        log.append(line)
-        if log == ["paid", "try"]:
-            raise ValueError
-
-    @app.task
-    async def root() -> None:
-        await note("paid")
-        await note("try")
-        if await wait_signal("end", bool):
-            raise Incurable
-
-    async def current(expected):
-        async def reached():
-            return [(info.run_id, info.restarts) for info in await app.services()] == [expected]
-
-        await until(reached, str(expected))
-        run = app.get_run(expected[0])
-        await phase(run, "waiting")
-        return run
-
-    async def given_up():
-        return (await app.state(timetable.Timetable, timetable.KEY)).services["main"].incurable
-
-    app.service(root, id="main")
-    async with app.worker(), app.worker():
-        await (await current(("main", 1))).cancel()
-        await (await current(("main", 2))).signal("end", False)
-        assert log == ["paid", "try", "try"]
-        await (await current(("main@2", 3))).delete()
-        await (await current(("main@3", 4))).signal("end", True)
-        await until(given_up)
-        with pytest.raises(ConfigError, match="before the worker starts"):
-            app.service(root, id="late")
-
-
-async def test_a_service_follows_the_code(app, log):
-    def version(*names):
-        code = Deployment(app, log)
-
-        @code.app.task
-        async def root(names: list[str]) -> None:
-            async with Supervisor() as sup:
-                for name in names:
-                    await sup.options(kind="permanent").spawn(code.job, name, True)
-
-        if names:
-            code.app.service(root, list(names))
-        return code.app
-
-    async with app:
-        for _ in range(2):
-            async with version("a").worker() as worker:
-                await until(lambda: has_declared(app, worker))
-                await until(lambda: log)
-        async with version("b").worker():
-            await until(lambda: ticks(log, "b"))
-            (child,) = (await app.get_run("root").status()).children
-            assert (await app.get_run(child).status()).phase == "cancelled"
-        async with version().worker():
-            await phase(app.get_run("root@2"), "cancelled")
-            assert await app.services() == []
-        async with version("b").worker():
-            await phase(app.get_run("root@2"), "waiting")
-    assert [name for name, _ in log] == ["a", "b"]
-
-
-async def test_a_service_outlasts_the_loss_of_its_watcher(app, log):
-    code = Deployment(app, log)
-    code.app.service(code.job, "a", True)
-
-    async def watchers():
-        return [run async for run in code.app.runs(name="perdure.watch", phase="waiting")]
-
-    async with code.app.worker():
-        (watcher,) = await until(watchers)
-        await watcher.delete()
-        await code.app.get_run("job").signal("go")
-        async with code.app.worker():
-            await until(lambda: len(log) == 2)
-
-
 async def test_a_schedule_follows_the_virtual_clock(app, log):
     code = Deployment(app, log)
     code.app.schedule(code.job, "30 1 * * *", args=("a",))
@@ -348,21 +198,3 @@ async def test_retention_leaves_no_tombstone_of_a_tick_or_a_services_later_run(a
     async with app.worker():
         await until(lambda: len(ids) == 3 and "job@2" in ids["service"])
         await until(forgotten)
-
-
-async def test_a_service_is_restarted_though_the_server_was_away_as_it_ended(app, monkeypatch):
-    read = reading.run_record
-
-    async def after_an_outage(*args, patient=False):
-        if not patient:
-            raise Unavailable("The server is away.")
-        return await read(*args)
-
-    @app.task
-    async def brief() -> None: ...
-
-    monkeypatch.setattr(watching, "reading", SimpleNamespace(run_record=after_an_outage))
-    app.service(brief)
-    async with env(app) as t:
-        await t.advance(1)
-        assert (await app.services())[0].restarts > 0

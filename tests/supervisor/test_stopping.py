@@ -2,11 +2,7 @@ import asyncio
 
 import pytest
 
-from perdure import (
-    Supervisor,
-    SupervisorGaveUp,
-    wait_signal,
-)
+from perdure import Supervisor, SupervisorGaveUp, wait_signal
 from tests.supervisor.children import outcome
 from tests.support.processes import phase, until
 
