@@ -3,10 +3,8 @@
 import asyncio
 import os
 import random
-import secrets
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
@@ -17,8 +15,10 @@ import psutil
 import uvloop
 
 from benchmarks.features import Figure
-from benchmarks.processes import HOST, SCRIPTS, BenchmarkError, Process, until
-from benchmarks.redis_server import redis_server
+from benchmarks.features._rig import median_ms
+from benchmarks.processes import SCRIPTS, Process, until
+from benchmarks.redis_server import new_server
+from benchmarks.workloads import expect
 from perdure import Actor, App, current_step, handler, require_approval, step
 
 MODULE = "benchmarks.features.agents"
@@ -71,11 +71,6 @@ def worker(folder: Path) -> Process:
     return Process(folder / "worker.log", SCRIPTS / "perdure", "worker", f"{MODULE}:app")
 
 
-def check(what: str, found: object, wanted: object) -> None:
-    if found != wanted:
-        raise BenchmarkError(f"{what}: {found}, and not {wanted}")
-
-
 async def subscribe(key: str, tokens: int, delays: list[float], ready: asyncio.Queue[None]) -> None:
     """Follows a chat that has had one empty run, through its next."""
     count, rest, ends = 0, "", 0
@@ -90,7 +85,7 @@ async def subscribe(key: str, tokens: int, delays: list[float], ready: asyncio.Q
                 ready.put_nowait(None)
                 if (ends := ends + 1) == 2:
                     break
-    check("tokens received", count, tokens)
+    expect("tokens received", count, tokens)
 
 
 async def streaming(keys: list[str], talking: int, tokens: int) -> tuple[float, int]:
@@ -125,15 +120,6 @@ async def subscribers(quick: bool) -> list[Figure]:
     ]
 
 
-async def timed(job: Callable[[], Awaitable[object]]) -> float:
-    times = []
-    for _ in range(5):
-        began = time.perf_counter()
-        await job()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times) * 1000
-
-
 async def approvals(quick: bool) -> list[Figure]:
     count, began = 500 if quick else 10_000, time.perf_counter()
     runs = await asyncio.gather(*(ask.options(project="one").spawn(n) for n in range(count)))
@@ -155,10 +141,10 @@ async def approvals(quick: bool) -> list[Figure]:
     rate = count / (time.perf_counter() - began)
     figures = [
         Figure(f"Runs that start and ask for approval, {count:,} in one project", rate, "runs/s"),
-        Figure("`pending()` of them all, median", await timed(app.approvals.pending), "ms"),
-        Figure("Grant one of them and await its run, median", await timed(decide), "ms"),
+        Figure("`pending()` of them all, median", await median_ms(app.approvals.pending, 5), "ms"),
+        Figure("Grant one of them and await its run, median", await median_ms(decide, 5), "ms"),
     ]
-    check("requests left", len(await app.approvals.pending()), count - 6)
+    expect("requests left", len(await app.approvals.pending()), count - 6)
     return figures
 
 
@@ -194,7 +180,7 @@ async def kills(folder: Path, quick: bool) -> list[Figure]:
     lives = [rng.uniform(3, 14) for _ in range(count)]
     bill, run = Path(os.environ["BILL"]), await agent.spawn()
     durable = await calls_under_kills(bill, partial(worker, folder), lives, lambda _: run.result())
-    check("the agent's result", await run.result(), sum(range(STEPS)))
+    expect("the agent's result", await run.result(), sum(range(STEPS)))
     script = f"import asyncio, {MODULE} as m; print('sum', asyncio.run(m.loop()))"
     start = partial(Process, folder / "plain.log", sys.executable, "-c", script)
     plain = await calls_under_kills(
@@ -207,21 +193,17 @@ async def kills(folder: Path, quick: bool) -> list[Figure]:
     ]
 
 
-async def measure_in(folder: Path, quick: bool) -> list[Figure]:
-    async with redis_server(folder) as port:
-        os.environ["PERDURE_URL"] = f"redis://{HOST}:{port}"
-        os.environ["PERDURE_SEAL_KEY"] = secrets.token_hex(32)
+async def measure_all(quick: bool) -> list[Figure]:
+    async with new_server() as (_, folder), app:
         os.environ["BILL"] = str(folder / "bill")
-        async with app:
-            process = worker(folder)
-            try:
-                await process.prints("ready")
-                figures = await subscribers(quick) + await approvals(quick)
-            finally:
-                process.stop()
-            return figures + await kills(folder, quick)
+        process = worker(folder)
+        try:
+            await process.prints("ready")
+            figures = await subscribers(quick) + await approvals(quick)
+        finally:
+            process.stop()
+        return figures + await kills(folder, quick)
 
 
 def measure(quick: bool) -> list[Figure]:
-    with tempfile.TemporaryDirectory() as folder:
-        return uvloop.run(measure_in(Path(folder), quick))
+    return uvloop.run(measure_all(quick))

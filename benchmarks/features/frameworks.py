@@ -19,7 +19,7 @@ from pydantic_ai.models.function import FunctionModel
 from benchmarks.apps import work
 from benchmarks.features import Figure
 from benchmarks.features._stored import stored_runs
-from benchmarks.processes import BenchmarkError
+from benchmarks.workloads import expect
 from perdure import App
 from perdure.openai_agents import DurableRunner
 from perdure.pydantic_ai import Durability
@@ -76,8 +76,7 @@ async def _cpu(conversation: Awaitable[None]) -> float:
     began = time.process_time()
     await conversation
     took = time.process_time() - began
-    if work.tally["requests"] != REQUESTS:
-        raise BenchmarkError(f"The model got {work.tally['requests']} requests")
+    expect("the model's requests", work.tally["requests"], REQUESTS)
     return took / REQUESTS * 1000
 
 
@@ -89,8 +88,7 @@ async def _bytes(app: App, address: str) -> int:
             steps += entry.kind == entries.STEP
             if entry.kind == entries.END:
                 break
-    if steps != REQUESTS:
-        raise BenchmarkError(f"{steps} steps were recorded")
+    expect("recorded steps", steps, REQUESTS)
     return size
 
 

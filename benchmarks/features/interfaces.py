@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ import uvloop
 from benchmarks.features import Figure
 from benchmarks.features._program import (
     Chat,
+    agent,
     announce,
     app,
     ask,
@@ -23,11 +25,11 @@ from benchmarks.features._program import (
     listen,
     sequence,
 )
-from benchmarks.features._rig import APP, median_ms, new_rig
+from benchmarks.features._rig import APP, elapsed_ms, new_rig
 from benchmarks.features.payloads import text
-from benchmarks.features.scale import repeat
 from benchmarks.processes import HOST, ROOT, SCRIPTS, output_of, until
-from benchmarks.workloads import expect
+from benchmarks.workloads import expect, repeat
+from perdure import ApprovalRequest, Run, RunNotFound
 from perdure.blocking import BlockingClient
 
 
@@ -40,6 +42,10 @@ class Ways:
     blocking: Callable[[], object]
     command: Callable[[], object] | None = None
     stream: Callable[[], object] | None = None
+    #: For a job that uses something up: what precedes each round, untimed.
+    before: Callable[[], Awaitable[object]] | None = None
+    #: Waits for what the job set off, and raises if that does not come. It is timed with the job.
+    effect: Callable[[], Awaitable[object]] | None = None
 
 
 def perdure(*words: str) -> str:
@@ -56,6 +62,21 @@ async def then(job: Awaitable[Any], convert: Callable[[Any], object]) -> object:
 
 async def counted(items: AsyncIterator[object]) -> int:
     return sum([1 async for _ in items])
+
+
+async def reaches(run: Run[Any], phase: str) -> None:
+    await until(lambda: then(run.status(), lambda s: s.phase == phase), phase, every=0.001)
+
+
+async def pending(project: str, size: int) -> None:
+    """Fill a project with so many requests for approval."""
+    missing = size - len(await app.approvals.pending(project))
+    await repeat(missing, ask.options(project=project).spawn)
+
+    async def all_pending() -> bool:
+        return len(await app.approvals.pending(project)) == size
+
+    await until(all_pending, "the requests", every=0.02)
 
 
 class Features:
@@ -154,17 +175,78 @@ class Features:
 
     async def approvals(self, size: int) -> Ways:
         project = f"asking-{size}"
-        await repeat(size, ask.options(project=project).spawn)
-
-        async def all_pending() -> bool:
-            return len(await app.approvals.pending(project)) == size
-
-        await until(all_pending, "the requests", every=0.1)
+        await pending(project, size)
         return Ways(
             size,
             lambda: then(app.approvals.pending(project), len),
             lambda: len(self.client.approvals.pending(project)),
             lambda: len(parsed("approvals", "--project", project, "--limit", str(size))),
+        )
+
+    async def grant(self, size: int) -> Ways:
+        project, oldest = f"granting-{size}", list[ApprovalRequest]()
+
+        async def choose() -> None:
+            await pending(project, size)
+            oldest[:] = await app.approvals.pending(project, limit=1)
+
+        return Ways(
+            "publish",
+            lambda: then(app.approvals.grant(oldest[0].id), lambda grant: grant.tool),
+            lambda: self.client.approvals.grant(oldest[0].id).tool,
+            lambda: parsed("approvals", "grant", oldest[0].id, "--by", "benchmark")["tool"],
+            before=choose,
+            effect=lambda: app.get_run(oldest[0].run_id).result(),
+        )
+
+    async def cancel(self, size: int) -> Ways:
+        run = await agent.spawn(size, "flat")
+
+        async def revive() -> None:
+            if (await run.status()).phase == "cancelled":
+                await run.resume()
+            await reaches(run, "waiting")
+
+        return Ways(
+            None,
+            run.cancel,
+            lambda: self.client.get_run(run.id).cancel(),
+            lambda: parsed("cancel", run.id)[0]["error"],
+            before=revive,
+            effect=partial(reaches, run, "cancelled"),
+        )
+
+    async def resume(self, size: int) -> Ways:
+        run = await agent.spawn(size, "flat")
+
+        async def stop() -> None:
+            await reaches(run, "waiting")
+            await run.cancel()
+            await reaches(run, "cancelled")
+
+        return Ways(
+            None,
+            run.resume,
+            lambda: self.client.get_run(run.id).resume(),
+            lambda: parsed("resume", run.id)[0]["error"],
+            before=stop,
+            effect=partial(reaches, run, "waiting"),
+        )
+
+    async def delete(self, size: int) -> Ways:
+        run = app.get_run(f"deleted-{size}")
+
+        async def gone() -> None:
+            with suppress(RunNotFound):
+                expect("the deleted run", await run.status(), None)
+
+        return Ways(
+            None,
+            run.delete,
+            lambda: self.client.get_run(run.id).delete(),
+            lambda: parsed("delete", run.id, "--yes").get("error"),
+            before=lambda: sequence.options(id=run.id)(size),
+            effect=gone,
         )
 
 
@@ -179,31 +261,45 @@ JOBS = [
     ("Read a run's events", 1000, "events", Features.events),
     ("List runs", 100, "runs", Features.runs),
     ("List approvals", 100, "requests", Features.approvals),
+    ("Grant a request, until its run has ended", 100, "pending", Features.grant),
+    ("Cancel a waiting run, until it has ended", 100, "steps", Features.cancel),
+    ("Resume a run, until it has been replayed", 100, "steps", Features.resume),
+    ("Delete a run", 100, "steps", Features.delete),
 ]
 
 
-def blocked_ms(job: Callable[[], object], wanted: object, rounds: int) -> float:
-    times = []
-    for _ in range(rounds):
+def in_thread(job: Callable[[], object]) -> Callable[[], Awaitable[tuple[object, float]]]:
+    """The clock is read in the thread, so that the way there and back is not counted."""
+
+    def timed() -> tuple[object, float]:
         began = time.perf_counter()
-        expect("the outcome", job(), wanted)
-        times.append(time.perf_counter() - began)
-    return 1000 * median(times)
+        return job(), time.perf_counter() - began
+
+    return partial(asyncio.to_thread, timed)
 
 
 async def timings(ways: Ways, rounds: int) -> dict[str, float]:
-    async def checked() -> None:
-        expect("the outcome", await ways.awaiting(), ways.wanted)
+    async def awaited() -> tuple[object, float]:
+        began = time.perf_counter()
+        return await ways.awaiting(), time.perf_counter() - began
 
-    found = {"async client": await median_ms(checked, 3 * rounds)}
-    for name, job, count in (
-        ("blocking client", ways.blocking, 3 * rounds),
-        ("command line, whole process", ways.command, rounds),
-        ("event stream over HTTP", ways.stream, rounds),
-    ):
-        if job is not None:
-            found[name] = await asyncio.to_thread(blocked_ms, job, ways.wanted, count)
-    return found
+    async def round_ms(job: Callable[[], Awaitable[tuple[object, float]]]) -> float:
+        if ways.before is not None:
+            await ways.before()
+        outcome, took = await job()
+        expect("the outcome", outcome, ways.wanted)
+        return 1000 * took + (await elapsed_ms(ways.effect()) if ways.effect else 0)
+
+    return {
+        name: median([await round_ms(job) for _ in range(count)])
+        for name, job, count in (
+            ("async client", awaited, 3 * rounds),
+            ("blocking client", in_thread(ways.blocking), 3 * rounds),
+            ("command line, whole process", ways.command and in_thread(ways.command), rounds),
+            ("event stream over HTTP", ways.stream and in_thread(ways.stream), rounds),
+        )
+        if job is not None
+    }
 
 
 async def measure_all(quick: bool) -> list[Figure]:

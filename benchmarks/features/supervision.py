@@ -1,21 +1,18 @@
 """Supervisors, timers and limits."""
 
 import asyncio
-import os
-import secrets
 import statistics
-import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import psutil
 import uvloop
 
 from benchmarks.features import Figure
-from benchmarks.processes import HOST, SCRIPTS, BenchmarkError, Process, until
-from benchmarks.redis_server import redis_server
+from benchmarks.processes import SCRIPTS, Process, until
+from benchmarks.redis_server import new_server
+from benchmarks.workloads import expect
 from perdure import App, Limit, Supervisor, now, step
 
 app = App("supervision")
@@ -72,33 +69,23 @@ async def sequence(count: int, with_limit: bool) -> int:
     return sum([await (limited if with_limit else plain)(n) for n in range(count)])
 
 
-def check(found: object, expected: object) -> None:
-    if found != expected:
-        raise BenchmarkError(f"got {found}, and expected {expected}")
-
-
 @asynccontextmanager
 async def worker() -> AsyncIterator[psutil.Process]:
     """A new server and a new worker, each a process of its own."""
-    with tempfile.TemporaryDirectory() as folder:
-        async with redis_server(Path(folder)) as port:
-            os.environ["PERDURE_URL"] = f"redis://{HOST}:{port}"
-            os.environ["PERDURE_SEAL_KEY"] = secrets.token_hex(32)
-            log = Path(folder) / "worker.log"
-            process = Process(log, SCRIPTS / "perdure", "worker", f"{__name__}:app")
-            try:
-                await process.prints("ready")
-                async with app:
-                    await parent(100)
-                    yield psutil.Process(process.pid)
-            finally:
-                process.kill()
+    async with new_server() as (_, folder), app:
+        process = Process(folder / "worker.log", SCRIPTS / "perdure", "worker", f"{__name__}:app")
+        try:
+            await process.prints("ready")
+            await parent(100)
+            yield psutil.Process(process.pid)
+        finally:
+            process.kill()
 
 
 async def fan_out(few: int) -> list[Figure]:
     async def seconds(count: int) -> float:
         began = time.perf_counter()
-        check(await parent(count), sum(range(count)))
+        expect("the sum", await parent(count), sum(range(count)))
         return time.perf_counter() - began
 
     times = [(await seconds(few), await seconds(10 * few)) for _ in range(3)]
@@ -114,7 +101,7 @@ async def timers(runs: int) -> Figure:
     # Each run has its own period, so that deadlines do not come in step.
     lags = await asyncio.gather(*(timed(0.1 + n / runs / 5, 10) for n in range(runs)))
     flat = [lag * 1000 for each in lags for lag in each]
-    check(len(flat), 10 * runs)
+    expect("sleeps", len(flat), 10 * runs)
     what = f"From a sleep's deadline to the next step's start, {runs} runs of 10 sleeps, p99"
     return Figure(what, statistics.quantiles(flat, n=100)[98], "ms", at_most=50)
 
@@ -122,7 +109,7 @@ async def timers(runs: int) -> Figure:
 async def limit_cost(count: int) -> Figure:
     async def each(with_limit: bool) -> float:
         began = time.perf_counter()
-        check(await sequence(count, with_limit), sum(range(count)))
+        expect("the sum", await sequence(count, with_limit), sum(range(count)))
         return (time.perf_counter() - began) / count * 1000
 
     extra = statistics.median([await each(True) - await each(False) for _ in range(5)])
@@ -148,7 +135,8 @@ async def sleepers(process: psutil.Process, count: int) -> list[Figure]:
         await put_to_sleep()
     await asyncio.sleep(IDLE_SECONDS)  # the worker keeps a waiting run loaded for a moment
     busy, resident = await busy_share(IDLE_SECONDS), process.memory_info().rss / 1e6
-    check(sum([1 async for _ in app.runs(phase="waiting", name="sleeper")]), count)
+    sleeping = app.runs(phase="waiting", name="sleeper")
+    expect("sleeping runs", sum([1 async for _ in sleeping]), count)
     return [
         Figure(f"CPU of a worker that has put {count:,} runs to sleep", busy, "%", at_most=2),
         Figure("Its resident memory", resident, "MB", at_most=150),
