@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from pydantic.fields import FieldInfo
 
 from perdure_streams.codec import Codec, codec_for
-from perdure_streams.errors import ConfigError
+from perdure_streams.errors import ConfigError, Unstorable
 from perdure_streams.schemas import rebuilds
 
 # The settings of a model that bear on how its fields' values load.
@@ -25,6 +25,20 @@ class Layout:
     codec: Codec
     container: type | None = None
     keys: Codec | None = None
+
+    def was_filled_in(self, value: Any, plain: Any) -> bool:
+        """Whether loading `plain` as `value` added defaults that the next load might not."""
+        if not self.codec.invents:
+            return False
+        if self.container is None or self.container is not type(plain):
+            value, plain = [value], [plain]
+        elif self.keys:
+            value, plain = value.values(), plain.values()
+        try:
+            pairs = zip(value, plain, strict=False)
+            return any(self.codec.dump(item, self.what) != stored for item, stored in pairs)
+        except Unstorable:  # it is refused when it is next touched, and not before
+            return False
 
 
 @dataclass(frozen=True, slots=True)

@@ -99,8 +99,10 @@ class Tracker(Generic[M]):
         self._fields: dict[str, Field] = {}
         for name, layout in self._layouts.items():
             kind = ItemsField if layout.container else WholeField
-            value = self.instance.__dict__[name] if name in self._stored else ABSENT
-            self._fields[name] = kind(layout, value, self._stored.get(name, ABSENT))
+            value, plain = self.instance.__dict__[name], self._stored.get(name, ABSENT)
+            if plain is ABSENT or layout.was_filled_in(value, plain):
+                value = ABSENT  # so that the next commit stores it
+            self._fields[name] = kind(layout, value, plain)
 
     def _compare(self, patch: Patch) -> list[tuple[str, Field, Any]]:
         """Fills in the patch, and returns the moves that take the baselines along."""

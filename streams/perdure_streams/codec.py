@@ -23,7 +23,7 @@ from perdure_streams.compare import Difference, difference, is_missing
 from perdure_streams.errors import ConfigError, Unreadable, Unstorable
 from perdure_streams.exact import Copier, copier
 from perdure_streams.flatten import SAFE, Flattener, NotData, TypedFlattener, clone
-from perdure_streams.schemas import rebuilds, unchanged_types
+from perdure_streams.schemas import invents, rebuilds, unchanged_types
 
 _PLAIN = Flattener()
 _FULL = TypedFlattener(lean=False)
@@ -96,6 +96,11 @@ class Codec:
         if from_json:
             return self._adapter.validate_json(to_json(value, inf_nan_mode="constants"))
         return value if self._untyped else self._validate(value)
+
+    @cached_property
+    def invents(self) -> bool:
+        """Whether two loads of one plain value may differ."""
+        return invents(self._adapter.core_schema)
 
     @cached_property
     def _copiers(self) -> dict[TypedFlattener, Copier | None]:

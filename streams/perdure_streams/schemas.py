@@ -127,6 +127,11 @@ def is_separable(schema: Any) -> bool:
     return True
 
 
+def invents(schema: Any) -> bool:
+    """Whether a missing field may get another default at each load, such as a new id."""
+    return any(node.get("default_factory") not in (None, list, dict, set) for node in nodes(schema))
+
+
 def nodes(held: Any) -> Iterator[Any]:
     """A schema and all those inside it. References are not followed."""
     if isinstance(held, dict) and type(held.get("type")) is str:

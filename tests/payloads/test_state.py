@@ -62,6 +62,24 @@ def test_the_first_patch_holds_the_defaults():
     assert tracker.diff() is None
 
 
+@pytest.mark.parametrize(
+    "stored", [{"one": {}}, {"many": [{"id": UUID(int=1)}, {}]}, {"keyed": {"a": {}}}]
+)
+def test_a_nested_default_that_differs_at_each_load_is_stored_once(stored):
+    class Item(BaseModel):
+        id: UUID = Field(default_factory=uuid4)
+
+    class Shelf(BaseModel):
+        one: Item | None = None
+        many: list[Item] = []
+        keyed: dict[str, Item] = {}
+
+    tracker, shelf = settled(Shelf, **stored)
+    again = Tracker(Shelf, tracker.stored())
+    assert again.instance == shelf
+    assert again.diff() is None
+
+
 def test_patches_hold_only_what_changed():
     history = [{"text": str(n), "meta": {}} for n in range(500)]
     tracker, case = settled(history=history, index={"a": 1, "b": 2, "c": 3})
