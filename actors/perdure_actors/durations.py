@@ -15,11 +15,11 @@ def seconds(duration: Duration, what: str, *, positive: bool = False) -> float:
     value = duration.total_seconds() if isinstance(duration, timedelta) else duration
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ConfigError(f"{what} is {duration!r}. Give a number of seconds or a timedelta.")
-    if math.isnan(value) or value < 0 or (positive and value == 0):
+    if not (value > 0 if positive else value >= 0):  # NaN is neither
         raise ConfigError(
             f"{what} is {duration!r}. It must be {'over 0' if positive else '0 or more'}."
         )
-    return min(float(value), LONGEST)
+    return float(min(value, LONGEST))
 
 
 def milliseconds(value: float) -> int:
