@@ -32,7 +32,18 @@ async def check(url):
 async def test_safe_servers_pass(config):
     with RedisServer(**config) as server:
         checked = await check(server.url)
-    assert (checked.wait, checked.recheck) == (0, None)
+    assert checked.wait == 0
+
+
+async def test_a_replica_that_is_added_later_is_waited_for():
+    with RedisServer() as primary:
+        checked = await check(primary.url)
+        topology = checked.topology
+        async with closing(await topology.connect(topology.node(""))) as connection:
+            assert await checked.replicas_to_wait_for(connection) == 0
+            with RedisServer(replicaof=f"{HOST} {primary.port}"):
+                primary.await_replicas(1)
+                assert await checked.replicas_to_wait_for(connection) == 1
 
 
 @pytest.mark.parametrize(

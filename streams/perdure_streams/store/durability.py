@@ -61,9 +61,9 @@ class Durability:
     def recheck(self) -> float | None:
         """Seconds after which to ask `replicas_to_wait_for` again, or None for never.
 
-        A replica that comes back can be promoted, and no short WAIT announces it.
+        A replica that joins or comes back can be promoted, and no short WAIT announces it.
         """
-        return 1.0 if not self.relaxed and (self.wait or self.topology.fails_over) else None
+        return 1.0 if self.topology.replicable and not self.relaxed else None
 
     async def replicas_to_wait_for(self, connection: Connection) -> int:
         """The count that WAIT must reach on this idle connection before a write counts.

@@ -20,6 +20,8 @@ class Topology(ABC):
     cluster: bool = False
     #: Whether something that perdure can ask decides which replica replaces a primary.
     fails_over: bool = False
+    #: Whether it could ever have a replica.
+    replicable: bool = False
     seal_key: str | None = None
     #: Names the server in messages. It never holds a password.
     label: str = "the server"
@@ -61,6 +63,8 @@ class Topology(ABC):
 
 class Dialed(Topology):
     """Servers that somebody else runs."""
+
+    replicable = True
 
     def __init__(self, label: str, dialer: Dialer) -> None:
         self.label = label
