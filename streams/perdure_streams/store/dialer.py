@@ -14,6 +14,12 @@ from perdure_streams.errors import ConfigError, Unavailable
 from perdure_streams.store.urls import Node
 
 CONNECT_TIMEOUT = 2.0
+#: A slot is being migrated or has been, or its primary is being replaced.
+MOVING = (
+    redis.exceptions.TryAgainError,
+    redis.exceptions.AskError,
+    redis.exceptions.ClusterDownError,
+)
 
 # redis-py's connections retry nothing unless asked to. Without `driver_info` they also skip a
 # round trip, and a command that an ACL user would need.
@@ -101,6 +107,10 @@ def explained(label: str) -> Iterator[None]:
             f"{label} refused the login: the user name or password is missing or wrong. "
             "Give them in the URL, percent-encoded, as in redis://user:password@host:6379."
         ) from None
+    except MOVING:
+        raise Unavailable(
+            f"Slots of {label} are moving, or have no primary. Start again once they have settled."
+        ) from None
     except redis.ResponseError as error:
         # The reply to an unknown command repeats its arguments, and AUTH's is the password.
         reason = str(error).partition(", with args")[0]
@@ -122,7 +132,7 @@ def explained(label: str) -> Iterator[None]:
         ) from None
 
 
-async def ask(connection: Connection, *command: str | int) -> Any:
+async def ask(connection: Connection, *command: str | bytes | int) -> Any:
     """Send one command and return its reply, with text in place of bytes."""
     await connection.send_command(*command)
     return _text(await connection.read_response())

@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
-import redis
 from redis.asyncio import Connection
 
 from perdure_streams.errors import ConfigError, PerdureError, Unavailable
@@ -19,7 +18,7 @@ from perdure_streams.store.durability import check_durability
 from perdure_streams.store.pipe import REPLY_SECONDS
 from perdure_streams.store.relay import Relay
 from perdure_streams.store.script import key_prefix
-from perdure_streams.store.settings import MOVING, Settings, agree
+from perdure_streams.store.settings import Settings, agree
 from perdure_streams.store.store import Store
 from perdure_streams.store.topology import Node, Topology
 
@@ -136,12 +135,7 @@ async def direct(topology: Topology, node: Node) -> AsyncIterator[Connection]:
     """A connection on which nothing is sent again."""
     with explained(topology.label):
         async with closing(await topology.connect(node)) as connection:
-            try:
-                yield connection
-            except (*MOVING, redis.exceptions.MovedError):
-                raise Unavailable(
-                    f"Slots of {topology.label} are moving. Start again once they have settled."
-                ) from None
+            yield connection
 
 
 async def command(connection: Connection, *words: Arg) -> Any:

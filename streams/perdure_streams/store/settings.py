@@ -5,12 +5,10 @@ import base64
 import os
 from dataclasses import dataclass
 
-import redis
-
 from perdure_streams.entries import FORMAT
-from perdure_streams.errors import ConfigError
+from perdure_streams.errors import ConfigError, Unreadable
 from perdure_streams.ids import random_id
-from perdure_streams.store.dialer import ask, closing, deadline, explained, pairs
+from perdure_streams.store.dialer import MOVING, ask, closing, deadline, explained, pairs
 from perdure_streams.store.script import OPEN, key_prefix
 from perdure_streams.store.topology import Topology
 from perdure_streams.vault import new_data_key, unwrap_key, wrap_key
@@ -18,11 +16,6 @@ from perdure_streams.vault import new_data_key, unwrap_key, wrap_key
 CLUSTER_PARTITIONS = 64
 # How long opening waits for a slot that is being migrated, or a primary that is being replaced.
 MOVING_SECONDS = 30.0
-MOVING = (
-    redis.exceptions.TryAgainError,
-    redis.exceptions.AskError,
-    redis.exceptions.ClusterDownError,
-)
 
 
 @dataclass(frozen=True)
@@ -92,8 +85,14 @@ async def agree(
             f"The import of the app {app} into {topology.label} has not finished. Wait for it, or "
             "if it was cut short, run `perdure import` again."
         )
-    key = base64.b64decode(stored.get("key", ""))
-    return Settings(stored["id"], int(stored["partitions"]), key, "importing" in stored)
+    try:
+        key = base64.b64decode(stored.get("key", ""))
+        return Settings(stored["id"], int(stored["partitions"]), key, "importing" in stored)
+    except (KeyError, ValueError):
+        raise Unreadable(
+            f"The settings of the app {app}, in {key_prefix(app, partition)}meta, are damaged. "
+            "Restore the data from a backup."
+        ) from None
 
 
 async def _open(topology: Topology, prefix: str, fields: tuple[str | int, ...]) -> list[str]:
@@ -103,7 +102,7 @@ async def _open(topology: Topology, prefix: str, fields: tuple[str | int, ...]) 
             async with closing(await topology.connect(topology.node(prefix))) as connection:
                 with deadline(max(topology.timeout, 10.0), topology.label):
                     command = (*OPEN.command(prefix, cached=False), *fields)
-                    reply: list[str] = await ask(connection, *command)  # type: ignore[arg-type]
+                    reply: list[str] = await ask(connection, *command)
                     return reply
         except MOVING:
             if asyncio.get_running_loop().time() > give_up:
