@@ -13,6 +13,7 @@ import redis
 from perdure_streams.errors import ConfigError
 from perdure_streams.store.dialer import ask, closing
 from perdure_streams.store.embedded import EmbeddedServer
+from perdure_streams.store.folder import is_locked
 from perdure_streams.store.topology import open_topology
 from tests.support.servers import wait_until
 
@@ -50,7 +51,7 @@ def user(folder):
 
 
 def running(folder):
-    return EmbeddedServer(folder)._held("server.lock")
+    return is_locked(folder / "server.lock")
 
 
 def kill_server(folder):

@@ -11,7 +11,6 @@ ends, so nothing here can go stale:
 import fcntl
 import os
 import re
-import secrets
 import shutil
 import socket
 import subprocess
@@ -19,11 +18,11 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from perdure_streams.errors import ConfigError, Unavailable
+from perdure_streams.store.folder import gate, is_locked, open_private, prepare, stored_key
 
 OLDEST_VERSION = (7, 0)
 
@@ -58,6 +57,7 @@ class EmbeddedServer:
         self.folder = folder.resolve()
         self.socket = self.folder / _SOCKET
         self.seal_key = ""
+        self._users, self._life = self.folder / "users.lock", self.folder / "server.lock"
         self._mutex = threading.Lock()
         self._share: int | None = None
         self._joined_by = 0
@@ -90,10 +90,11 @@ class EmbeddedServer:
 
     def _attend(self) -> None:
         try:
-            self._make_folder()
-            with self._gate():
+            prepare(self.folder)
+            with gate(self.folder):
                 self._take_share()
-                self.seal_key = os.environ.get("PERDURE_SEAL_KEY") or self._stored_key()
+                given = os.environ.get("PERDURE_SEAL_KEY")
+                self.seal_key = given or stored_key(self.folder, self.seal_key)
                 self._shorten_socket()
                 self._await_server()
         except OSError as error:
@@ -108,46 +109,11 @@ class EmbeddedServer:
         try:
             self._drop_share()
             # A folder that has been deleted has no server that could be reached.
-            with suppress(FileNotFoundError), self._gate():
-                if not self._held("users.lock"):
+            with suppress(FileNotFoundError), gate(self.folder):
+                if not is_locked(self._users):
                     self._stop()
         finally:
             self._remove_link()
-
-    def _make_folder(self) -> None:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # The folder is about to be made private and hidden from git, and its files overwritten.
-        if any(self.folder.iterdir()) and not (self.folder / "gate.lock").exists():
-            self._refuse_foreign_files()
-        self.folder.chmod(0o700)
-        os.close(self._open("gate.lock"))
-        with suppress(FileExistsError), (self.folder / ".gitignore").open("x") as ignore:
-            ignore.write("*\n")
-
-    def _refuse_foreign_files(self) -> None:
-        """Allow what a restored backup or a fresh volume holds, and nothing else."""
-        ours = {"appendonlydir", "seal.key", ".gitignore", "lost+found", ".DS_Store"}
-        if foreign := sorted({path.name for path in self.folder.iterdir()} - ours):
-            if (self.folder / "gate.lock").exists():  # Someone else has just begun to set it up.
-                return
-            raise ConfigError(
-                f"{self.folder} holds files that are not perdure's, such as {foreign[0]!r}. "
-                "Set PERDURE_DATA to a new or empty folder."
-            )
-
-    def _stored_key(self) -> str:
-        path = self.folder / "seal.key"
-        if not path.exists():
-            # Data sealed with a key that a power cut then took would be lost for good.
-            with open(self._open("seal.key.new"), "w") as draft:
-                draft.write(f"{self.seal_key or secrets.token_urlsafe(32)}\n")
-                draft.truncate()
-                os.fsync(draft)
-            path.with_name("seal.key.new").replace(path)
-            folder = os.open(self.folder, os.O_RDONLY)
-            os.fsync(folder)
-            os.close(folder)
-        return path.read_text().strip()
 
     def _shorten_socket(self) -> None:
         """Reach a socket with an awkward path through a link in a private temporary folder."""
@@ -168,7 +134,7 @@ class EmbeddedServer:
         while (reply := self._send(b"PING")) != b"+PONG\r\n":
             if reply.startswith(b"-LOADING"):
                 deadline = time.monotonic() + _PATIENCE
-            elif not self._held("server.lock"):
+            elif not is_locked(self._life):
                 if started:
                     raise self._start_failure()
                 self._start()
@@ -181,7 +147,7 @@ class EmbeddedServer:
         options = [word for name, value in _SETTINGS.items() for word in (f"--{name}", value)]
         command = [find_server(), *options]
         (self.folder / _LOG).write_bytes(b"")
-        with open(self._open("server.lock")) as life, (self.folder / _LOG).open("ab") as log:
+        with open(open_private(self._life)) as life, (self.folder / _LOG).open("ab") as log:
             fcntl.flock(life, fcntl.LOCK_EX)
             subprocess.run(
                 command,
@@ -199,7 +165,7 @@ class EmbeddedServer:
 
     def _stop(self) -> None:
         deadline = time.monotonic() + _PATIENCE
-        while self._held("server.lock"):
+        while is_locked(self._life):
             if time.monotonic() > deadline:
                 raise self._stuck("stop")
             self._send(b"SHUTDOWN")
@@ -232,12 +198,9 @@ class EmbeddedServer:
             return link.recv(256)
         return b""
 
-    def _open(self, name: str) -> int:
-        return os.open(self.folder / name, os.O_RDWR | os.O_CREAT, 0o600)
-
     def _take_share(self) -> None:
         self._drop_share()
-        self._share, self._joined_by = self._open("users.lock"), os.getpid()
+        self._share, self._joined_by = open_private(self._users), os.getpid()
         fcntl.flock(self._share, fcntl.LOCK_SH)
 
     def _drop_share(self) -> None:
@@ -247,24 +210,6 @@ class EmbeddedServer:
             if self._joined_by == os.getpid():
                 fcntl.flock(share, fcntl.LOCK_UN)
             os.close(share)
-
-    @contextmanager
-    def _gate(self) -> Iterator[None]:
-        with open(self._open("gate.lock")) as gate:
-            fcntl.flock(gate, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                fcntl.flock(gate, fcntl.LOCK_UN)
-
-    def _held(self, name: str) -> bool:
-        with open(self._open(name)) as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-            fcntl.flock(lock, fcntl.LOCK_UN)
-            return False
 
 
 def find_server() -> str:
