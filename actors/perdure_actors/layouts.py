@@ -30,7 +30,8 @@ class Layout:
         """Whether loading `plain` as `value` added defaults that the next load might not."""
         if not self.codec.invents:
             return False
-        if self.container is None or self.container is not type(plain):
+        itemwise = self.container is type(plain)
+        if not itemwise:
             value, plain = [value], [plain]
         elif self.keys:
             value, plain = value.values(), plain.values()
