@@ -15,7 +15,7 @@ from perdure_streams.store.urls import Node
 #: Carries out one command, and returns the reply in the shapes of RESP2.
 Engine = Callable[..., Any]
 
-_SHIM = (files(__package__) / "shim.lua").read_bytes()
+_SHIM = b"".join((files(__package__) / name).read_bytes() for name in ("msgpack.lua", "shim.lua"))
 
 
 def fake_engine() -> Engine:

@@ -1,5 +1,7 @@
 """What an owner writes at once: entries, and the effects that commit.lua gives them."""
 
+from collections.abc import Sequence
+
 from perdure_streams import letters
 from perdure_streams.entries import Entry, pack_head
 from perdure_streams.letters import Arg, Letter
@@ -112,6 +114,10 @@ class Commit:
 
     def progress(self) -> None:
         self._add("progress")
+
+    def offer(self, number: int, milliseconds: int, queues: Sequence[str]) -> None:
+        """Have the next actor that becomes ready in these queues leased to this worker."""
+        self._add("offer", number, milliseconds, *queues)
 
     def release(
         self, queue: str = "", again: bool = False, delay_ms: int = 0, forget: bool = False

@@ -81,7 +81,9 @@ def pack_head(value: Any) -> bytes:
 _packer = msgpack.Packer()
 
 
-def decode(seq: int, kind: bytes, run: bytes, time: bytes, head: bytes, payload: bytes) -> Entry:
+def decode(
+    seq: int, kind: bytes, run: bytes, time: bytes | int, head: bytes, payload: bytes
+) -> Entry:
     try:
         key, name, info = msgpack.unpackb(head)
         if type(key) is not str or type(name) is not str:

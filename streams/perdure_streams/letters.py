@@ -6,6 +6,8 @@ arguments. Clients and handlers post the same letters, and letters.lua carries t
 
 from collections.abc import Iterable
 
+import msgpack
+
 Arg = str | bytes | int
 Letter = tuple[Arg, ...]
 
@@ -76,6 +78,6 @@ def answer(ticket: str, payload: bytes) -> Letter:
 
 
 def encode(letter: Letter) -> bytes:
-    """The stored form of a letter: what `encode` in base.lua makes."""
-    parts = (part if isinstance(part, bytes) else str(part).encode() for part in letter)
-    return b"".join(b"%d:%s" % (len(part), part) for part in parts)
+    """The stored form of a letter. Lua's msgpack has one type for text and bytes."""
+    packed: bytes = msgpack.packb(letter, use_bin_type=False)
+    return packed

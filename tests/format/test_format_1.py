@@ -12,7 +12,7 @@ from tests.format.program import PASSWORD, SEAL_KEY, Order, Shop
 from tests.support.processes import until
 
 FILE = Path(__file__).with_name("1.perdure")
-SHA256 = "3490d32ac887b930004e674b7ab7c5087637a66c700ac5b92d66ee5b9839fd57"
+SHA256 = "fc712f598c498cce9f0f4aa76c7e61c867d68b846635b6e3350a71be5481ef38"
 PHASES = {
     "sold": "done",
     "granted": "done",

@@ -27,6 +27,7 @@ from perdure import (
 )
 from tests.fuzz.damage import MALFORMED, PLAUSIBLE, Stored
 from tests.support.processes import until
+from tests.support.records import read_record
 from tests.support.servers import RedisServer
 
 SEEDS = range(*map(int, os.environ.get("FUZZ_SEEDS", "0:6").split(":")))
@@ -128,7 +129,7 @@ class Bench:
 
         def at_rest():
             """A false record can make a run wait for what never comes, under lease after lease."""
-            leases.add(self.redis.hget(self.key("a", case), "ready"))
+            leases.add(read_record(self.redis, self.key("a", case)).get("ready"))
             return None in leases or len(leases) > 20
 
         await until(at_rest, case.what)

@@ -9,6 +9,7 @@ from perdure import Actor, App, LimitExceeded, RunParked, Unstorable, handler, s
 from perdure_streams.ids import random_id
 from perdure_streams.store import reading
 from tests.support.processes import phase, until
+from tests.support.records import edit_record
 
 
 class Message(BaseModel):
@@ -110,7 +111,7 @@ async def test_a_full_mailbox_refuses(own_server, seal_key):
     async with app:
         await book.write.send("one")
         client = own_server.client()
-        client.hset(client.keys("crowd:*:a:Notebook/a")[0], "waiting", 100_000)
+        edit_record(client, client.keys("crowd:*:a:Notebook/a")[0], waiting=100_000)
         with pytest.raises(LimitExceeded, match="100,000"):
             await book.write.send("two")
 
@@ -203,7 +204,7 @@ async def test_a_damaged_stream_parks_only_its_actor(own_server, seal_key):
         client = own_server.client()
         stream = client.keys("damage:*:s:Notebook/a")[0]
         client.xadd(stream, {"k": "end", "r": "x", "t": "1", "h": b"\xc1", "p": ""}, "0-2")
-        client.hset(stream.replace(b":s:", b":a:"), mapping={"top": 2, "last": 2})
+        edit_record(client, stream.replace(b":s:", b":a:"), top=2, last=2)
     async with app.worker():
         with pytest.raises(RunParked, match="damaged"):
             await run.result()

@@ -17,6 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 from tests.support.processes import Fleet, until
+from tests.support.records import read_record
 from tests.support.servers import HOST, Proxy, RedisServer
 
 MESSAGES = 3
@@ -143,7 +144,7 @@ class Scenario:
 
     def all_released(self):
         keys = (f"{self.fleet.name}:{{0}}:a:Order/{key}" for key in SCRIPTED)
-        return not any(self.redis.hexists(key, "ready") for key in keys)
+        return not any("ready" in read_record(self.redis, key) for key in keys)
 
     def refused(self, worker):
         return "taken for dead" in worker.output

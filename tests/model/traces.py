@@ -69,7 +69,7 @@ class Actor:
             self.take(*OWNERS_KINDS),
             w=worker,
             resent=resent,
-            lease=self.lease(fence),
+            lease=self.lease(text(fence)),
             seen=sum(number <= int(seen) for number in self._numbers),
             entries=[fact for fact in entries if fact[0] not in LEFT_OUT],
             release="no" if release is None else "again" if release[1] == b"1" else "idle",
@@ -77,9 +77,9 @@ class Actor:
 
     def keys(self):
         return {
-            "ready": b"ready" in self.fields,
-            "fence": self.lease(self.fields.get(b"fence")),
-            "active": b"active" in self.fields,
+            "ready": "ready" in self.fields,
+            "fence": self.lease(self.fields.get("fence")),
+            "active": "active" in self.fields,
         }
 
 
@@ -105,6 +105,9 @@ class Reader:
                 self._explain(actor, session, name, arguments)
         for address, actor in self.actors.items():
             count, keys = before.get(actor, (0, None))
+            if actor.claimed:  # handed to a worker that had left an offer
+                actor.add("claim", w=actor.claimed.split()[0])
+                actor.claimed = None
             assert not actor.appended, f"No operation explains {actor.appended} in {address}"
             if len(actor.events) > count:
                 actor.events[-1]["keys"] = actor.keys()
@@ -116,7 +119,7 @@ class Reader:
             actor.deliveries("message", "signal")
         elif name == "poll":
             actor.deliveries("fired")
-            if actor.claimed:
+            if actor.claimed and actor.claimed.startswith(session):
                 actor.add("claim", w=session)
                 actor.claimed = None
         elif name == "evict" and actor.evicted == arguments[0]:
@@ -129,19 +132,22 @@ class Reader:
             family, _, address = text(key.removeprefix(prefix)).partition(":")
             if (name, family) == (b"XADD", "s"):
                 self.actors[address].append(rest[0], rest[2], rest[4], rest[8])
-            elif (name, family) == (b"HSET", "a"):
-                fields = dict(zip(rest[::2], rest[1::2], strict=True))
-                self.actors[address].fields |= fields
-                self.actors[address].claimed = fields.get(b"fence")
-            elif (name, family) == (b"HDEL", "a"):
-                for field in rest:
-                    self.actors[address].fields.pop(field, None)
+            elif name == b"MSET":
+                self._note_records(prefix + b"a:", [key, *rest])
             elif name == b"XPENDING":
                 listed = rest[-1]
             elif name == b"XCLAIM" and rest[1] == b"orphans":
                 for actor in self.actors.values():
-                    if actor.fields.get(b"ready") == rest[3]:
+                    if actor.fields.get("ready") == text(rest[3]):
                         actor.evicted = listed
+
+    def _note_records(self, prefix, words):
+        for key, record in zip(words[::2], words[1::2], strict=True):
+            if key.startswith(prefix):
+                actor, fields = self.actors[text(key.removeprefix(prefix))], msgpack.unpackb(record)
+                if fields.get("fence") != actor.fields.get("fence"):
+                    actor.claimed = fields.get("fence")
+                actor.fields = fields
 
 
 def traces(commands):

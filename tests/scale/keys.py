@@ -3,7 +3,7 @@
 from perdure_streams.store.exclusive import Exclusive
 
 # These are as many as the app's partitions, queues and names, whatever it has done.
-FIXED = {"meta", "calls", "workers", "fleet", "queues", "q", "names", "swept"}
+FIXED = {"meta", "calls", "offers", "workers", "fleet", "queues", "q", "names", "swept"}
 FIXED |= {"outbox", "relay", "sent", "received"}
 
 

@@ -3,6 +3,7 @@
 import io
 import random
 
+import msgpack
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -15,9 +16,9 @@ from perdure_streams.store.records import COLUMNS, Record
 
 HEADER = Header("shop", FORMAT, 1, b"wrapped")
 HEAD = pack_head(("", "job", None))
-RUN = [b"actor", b"A/k", b"name", b"job", b"phase", b"done", b"created", b"1"]
+RUN = [msgpack.packb({"actor": "A/k", "name": "job", "phase": "done", "created": 1})]
 PAGES = [
-    [Record("actor", "A/k", [b"inc", b"i", b"top", b"3", b"waiting", b"0"])],
+    [Record("actor", "A/k", [msgpack.packb({"inc": "i", "top": 3, "last": 3, "waiting": 0})])],
     [Record("entries", "A/k", [b"0-1", b"message", b"one", b"5", HEAD, b"\0\1"])],
     [Record("entries", "A/k", [b"0-2", b"message", b"two", b"5", HEAD, b"\0\2"])],
     [

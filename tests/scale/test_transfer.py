@@ -18,7 +18,7 @@ from perdure import (
 )
 from perdure.ops.archive import Archive, export_app, import_app
 from perdure_streams.store import reading
-from perdure_streams.store.records import COLUMNS
+from perdure_streams.store.records import COLUMNS, unpack_record
 from perdure_streams.store.relay import Relay
 from tests.conftest import SEAL_KEY
 from tests.scale.shop import NEW_KEY, PASSWORD, Shop, finishes_small
@@ -138,6 +138,8 @@ async def test_what_takes_many_pages_is_copied_whole(shop, copy, file, tmp_path)
     def contents(path):
         rows = {}
         for kind, subject, items in Archive(path).records():
+            if kind == "run":  # its fields are stored in no particular order
+                items = [frozenset(unpack_record(items[0]).items())]
             width = len(COLUMNS[kind])
             for at in range(0, len(items), width):
                 rows.setdefault(kind, set()).add((subject, *items[at : at + width]))

@@ -74,7 +74,7 @@ async def test_a_revived_child_that_is_still_delayed_answers_its_parent(app, cop
         await phase(app.get_run("child"), "cancelled")
         await run.resume()
         await until(deferred)
-    assert {b"watcher", b"due", b"deferred"} <= fields(await move(), "run")
+    assert {"watcher", "due", "deferred"} <= fields(await move(), "run")
     async with copy.worker():
         assert await copy.get_run("parent").result() == "late"
 
@@ -91,7 +91,7 @@ async def test_a_service_actors_kept_result_still_expires(app, copy, move):
         (request,) = await until(app.approvals.pending)
         await app.approvals.grant(request.id)
         await run.result()
-    assert b"result" in fields(await move(), "run")
+    assert "result" in fields(await move(), "run")
     async with copy.worker():
         await until(no_runs)
 
@@ -111,7 +111,7 @@ async def test_a_service_actors_delayed_message_arrives(app, copy, move):
     async with app.worker():
         await app.task(twice).spawn()
         first = await until(lambda: alarms(app))
-    assert b"m" in fields(await move(), "debts")
+    assert any(r.kind == "debts" and b"m" in r.items[::2] for r in await move())
 
     async def has_set_another():
         """Woken before its hour is up, the limit sets its alarm again."""

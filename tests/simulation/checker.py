@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from perdure_streams.store.records import unpack_record
+
 RECEIPT = re.compile(r"[\w.]+#\d+")
 MAIL = ("message", "resume", "continue")
 # What only the owner writes, and only in the run's own turn.
@@ -57,8 +59,9 @@ def leftovers(ask):
     found = []
     for key in ask("KEYS", "*"):
         if b"}:r:" in key:
-            if (phase := ask("HGET", key, "phase")) not in (b"done", b"failed", b"cancelled"):
-                found.append(f"{key.decode()} is {phase.decode()} ({ask('HGET', key, 'note')})")
+            run = unpack_record(ask("GET", key))
+            if run["phase"] not in ("done", "failed", "cancelled"):
+                found.append(f"{key.decode()} is {run['phase']} ({run.get('note')})")
         elif (match := PENDING.search(key)) and (
             match[1] in (b"timers", b"o:") or ask("XLEN", key)
         ):

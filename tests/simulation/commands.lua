@@ -31,6 +31,11 @@ function C.SET(key, value, mode)
   data[key] = value
   return OK
 end
+function C.MSET(...)
+  local words = {...}
+  for i = 1, #words, 2 do data[words[i]] = words[i + 1] end
+  return OK
+end
 function C.DEL(...)
   local count = 0
   for _, key in ipairs({...}) do count, data[key] = count + C.EXISTS(key), nil end
@@ -76,7 +81,11 @@ function C.HINCRBY(key, field, by)
   return value
 end
 function C.HSCAN(key) return {'0', C.HGETALL(key)} end
-function C.SADD(key, member) return C.HSET(key, member, '') end
+function C.SADD(key, ...)
+  local added = 0
+  for _, member in ipairs({...}) do added = added + C.HSET(key, member, '') end
+  return added
+end
 C.SREM = C.HDEL
 function C.SMEMBERS(key) return {unpack((data[key] or NO_HASH).order)} end
 function C.SPOP(key, count)
@@ -102,8 +111,9 @@ function C.ZREM(key, ...)
   if C.ZCARD(key) == 0 then data[key] = nil end
   return count
 end
-function C.ZADD(key, score, member, last)
-  if score == 'NX' then return C.ZRANK(key, last) and 0 or C.ZADD(key, member, last) end
+function C.ZADD(key, score, member, ...)
+  if score == 'NX' then return C.ZRANK(key, ...) and 0 or C.ZADD(key, member, ...) end
+  if ... then return C.ZADD(key, score, member) + C.ZADD(key, ...) end
   local added, items, at = 1 - C.ZREM(key, member), make(key, {}), 1
   score = tonumber(score)
   while items[at] and (items[at][2] < score or (items[at][2] == score and items[at][1] < member)) do at = at + 1 end
@@ -121,11 +131,11 @@ end
 function C.ZRANGE(key, first, last, scores)
   return listed(data[key] or {}, first + 1, last == '-1' and math.huge or last + 1, scores)
 end
-function C.ZRANGEBYSCORE(key, low, high, scores, _, offset, count)
-  assert(low == '-inf' and scores == 'WITHSCORES' and offset == '0')
+function C.ZRANGEBYSCORE(key, low, high, _, offset, count)
+  assert(low == '-inf' and offset == '0')
   local items, last = data[key] or {}, 0
   while items[last + 1] and items[last + 1][2] <= tonumber(high) do last = last + 1 end
-  return listed(items, 1, math.min(last, tonumber(count)), true)
+  return listed(items, 1, math.min(last, tonumber(count)))
 end
 
 -- A stream has at most one group, which is at `delivered` and has `owners` by entry.
@@ -152,7 +162,8 @@ function C.XRANGE(key, low, high, _, count)
   local stream = data[key] or NO_STREAM
   return between(stream, low == '-' and 1 or number(low), high == '+' and stream.top or number(high), 1, count)
 end
-function C.XDEL(key, id)
+function C.XDEL(key, id, ...)
+  if ... then return C.XDEL(key, id) + C.XDEL(key, ...) end
   local stream = data[key] or NO_STREAM
   if not stream.items[number(id)] then return 0 end
   stream.items[number(id)], stream.length = nil, stream.length - 1
@@ -164,7 +175,8 @@ function C.XTRIM(key, how, id)
   for n = 1, number(id) - 1 do count = count + C.XDEL(key, '0-' .. n) end
   return count
 end
-function C.XACK(key, _, id)
+function C.XACK(key, group, id, ...)
+  if ... then return C.XACK(key, group, id) + C.XACK(key, group, ...) end
   local owners = data[key].owners
   local had = owners[number(id)]
   owners[number(id)] = nil

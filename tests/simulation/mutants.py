@@ -49,7 +49,7 @@ MUTANTS = (
     Mutant(
         "a release overlooks what has just arrived",
         LUA + "leases.lua",
-        "again or news > seen or",
+        "again or (actor.news or 0) > seen or",
         "again or",
     ),
     Mutant(

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from perdure import ResumeRefused, RunCancelled, RunParked
+from perdure_streams.store.records import unpack_record
 from tests.simulation import program
 from tests.simulation.checker import require
 from tests.simulation.program import MOVES, Book, Broken, app
@@ -173,11 +174,9 @@ async def operator(world):
     while True:
         await asyncio.sleep(5)
         for key in world.server.ask("KEYS", "*"):
-            if b"}:r:" in key and world.server.ask("HGET", key, "phase") == b"parked":
-                run_id, reason = (
-                    key.decode().split(":", 3)[3],
-                    world.server.ask("HGET", key, "note"),
-                )
-                require(reason.startswith(b"Its worker died"), "replay", f"{run_id}: {reason}")
+            run = unpack_record(world.server.ask("GET", key)) if b"}:r:" in key else {}
+            if run.get("phase") == "parked":
+                run_id, reason = key.decode().split(":", 3)[3], run["note"]
+                require(reason.startswith("Its worker died"), "replay", f"{run_id}: {reason}")
                 with suppress(ResumeRefused):
                     await app.get_run(run_id).resume()

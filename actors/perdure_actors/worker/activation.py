@@ -83,6 +83,11 @@ class Activation:
 
     # Letting go.
 
+    def keep_if_seated(self) -> None:
+        """The worker was idle when it made its offer, and may have filled up since."""
+        if not self.seat.held and not self.feed.closing:
+            self.release(again=True)
+
     def _rest(self) -> None:
         """Give up the seat, and in time the actor, if there is nothing to do but wait."""
         feed, attempts = self.feed, self.attempts
@@ -146,6 +151,8 @@ class Activation:
     ) -> None:
         if self.turns.turn is not None:
             self.feed.commit.reached(self.turns.turn.replay.horizon)
+        elif not again and not delay_ms:
+            self.worker.claims.offer(self.feed, self.seat.weight if self.seat.held else 0)
         self.feed.release(queue, again, delay_ms, forget)
         self.turns.drop()
         if not self.attempts.running:

@@ -4,6 +4,8 @@ import asyncio
 import time
 from typing import TYPE_CHECKING
 
+from perdure_actors.worker.feed import Feed
+from perdure_actors.worker.offers import Offers
 from perdure_streams.errors import PerdureError
 from perdure_streams.store import fleet
 from perdure_streams.store.store import Hint
@@ -29,9 +31,9 @@ class Claims:
         self._scheduled = False
         self._ranks = {queue.encode(): rank for rank, queue in enumerate(worker.queues)}
         worker.store.hints[b"ready"] = self._hear_ready
-        worker.store.hints[b"due"] = lambda partition, hint: self._set_timer(
-            partition, int(hint[1])
-        )
+        worker.store.hints[b"due"] = lambda partition, hint: self._set_timer(partition, hint[1])
+        worker.store.hints[b"lease"] = self._hear_lease
+        self.offers = Offers(worker.store.partitions, worker.queues)
 
     @property
     def idle(self) -> bool:
@@ -65,6 +67,25 @@ class Claims:
         if not self._scheduled and (self._ready or self._due):
             self._scheduled = True
             self._worker.loop.call_soon(self._dispatch)
+
+    def offer(self, feed: Feed, freed: int) -> None:
+        """Leave an offer with this feed's next commit, if freeing so many slots makes it idle."""
+        worker = self._worker
+        idle = worker.slots.free + freed == worker.slots.size and not self._ready
+        # With replicas, a hint may show a lease that is not durable yet.
+        if idle and not worker.draining and not feed.pipe.replicas:
+            self.offers.make(feed.pipe.partition, feed.commit)
+
+    def _hear_lease(self, partition: int, hint: Hint) -> None:
+        worker, lease = self._worker, fleet.Lease.of(hint[2])
+        if hint[1] != self.offers.numbers[partition]:
+            return
+        # A hint may overtake the replies about earlier leases. The reply to a poll cannot.
+        early = partition in self._polling or lease.address in worker.activations
+        if early or worker.store.pipe(partition).replicas:
+            self._fall_due(partition)
+        else:
+            worker.activate(partition, lease, self.offers.close(partition), False).keep_if_seated()
 
     def _hear_ready(self, partition: int, hint: Hint) -> None:
         if hint[1] in self._ranks:
@@ -121,16 +142,20 @@ class Claims:
 
     async def _poll(self, partition: int, room: int, depth: int) -> None:
         """Claim up to `room` actors from the first `depth` queues."""
-        worker, asked = self._worker, time.monotonic()
+        worker, asked, offer = self._worker, time.monotonic(), self.offers.numbers[partition]
         try:
-            polled = await fleet.poll(worker.store, partition, room, worker.queues[:depth])
+            polled = await fleet.poll(worker.store, partition, offer, room, worker.queues[:depth])
         except PerdureError as error:
             worker.complain(f"Cannot look for work: {error}")
-            polled = fleet.Polled([], None, None, b"")
+            polled = fleet.Polled([])
         missed = self._polling.pop(partition)
         worker.slots.free += room
         for lease in polled.leases:
             worker.activate(partition, lease, asked, missed is None or lease.address in missed)
+        if polled.handed is not None and offer == self.offers.numbers[partition]:
+            self.offers.close(partition)
+            for lease in polled.handed:
+                worker.activate(partition, lease, asked, True).keep_if_seated()
         if room and len(polled.leases) == room:
             self._mark(partition, self._ranks[polled.queue])
         elif 0 < depth < len(worker.queues):

@@ -14,7 +14,6 @@ from perdure_streams.letters import Arg
 from perdure_streams.store import reading
 from perdure_streams.store.fleet import Lease
 from perdure_streams.store.reading import Loaded, Page
-from perdure_streams.store.script import APPENDS, RUNS
 from perdure_streams.store.store import Store
 
 log = logging.getLogger("perdure")
@@ -39,7 +38,6 @@ class Feed:
     """It has one commit in flight, and what is written meanwhile is the next."""
 
     patient = True
-    tier = RUNS
     ledger: Ledger
     incarnation: str
 
@@ -153,7 +151,7 @@ class Feed:
             commit, self.commit, seen = self.commit, Commit(), self.ledger.seen
         else:
             commit, seen = self._final, self._final_seen
-        self._flying, self.tier = commit, RUNS if commit.effects else APPENDS
+        self._flying = commit
         self.building += 1
         if self.over:
             into += ("nothing", 0)

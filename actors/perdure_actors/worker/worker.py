@@ -171,7 +171,9 @@ class Worker:
 
     # Activations.
 
-    def activate(self, partition: int, lease: Lease, confirmed: float, doubtful: bool) -> None:
+    def activate(
+        self, partition: int, lease: Lease, confirmed: float, doubtful: bool
+    ) -> Activation:
         if (stale := self.activations.get(lease.address)) is not None:
             stale.feed.abandon()
         activation = self.activations[lease.address] = Activation(self, partition, lease)
@@ -180,6 +182,7 @@ class Worker:
         activation.feed.start(lease.loaded)
         if doubtful:
             activation.feed.check()
+        return activation
 
     def forget(self, activation: Activation, fenced: bool) -> None:
         if self.activations.get(activation.feed.address) is activation:
@@ -220,7 +223,7 @@ class Worker:
         if activation is None or activation.feed.closing:
             self.claims.missed(partition, address)
         elif hint[0] == b"entry":
-            activation.feed.hinted(hint[2].decode(), decode(int(hint[3]), *hint[4:]))
+            activation.feed.hinted(hint[2].decode(), decode(*hint[3:]))
         else:
             self.claims.missed(partition, address)  # it may be about a newer lease than this one
             activation.feed.check()
@@ -243,6 +246,7 @@ class Worker:
         """The server has gone back in time, so nothing that is cached can be trusted."""
         for activation in self._in(partition):
             activation.feed.abandon()
+        self.claims.offers.close(partition)
         self.store.spawn(self._give_back, partition)
 
     async def _give_back(self, partition: int) -> None:

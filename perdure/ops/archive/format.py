@@ -118,12 +118,11 @@ class Archive:
     def records(self) -> Iterator[Record]:
         return (record for records, _ in self.pages() for record in records)
 
-    def runs(self) -> Iterator[dict[str, str]]:
+    def runs(self) -> Iterator[dict[str, Any]]:
         """Each run's fields, such as `id`, `name`, `phase` and `actor`, in no order."""
         for record in self.records():
             if record.kind == "run":
-                words = [item.decode(errors="replace") for item in record.items]
-                yield dict(zip(words[::2], words[1::2], strict=True)) | {"id": record.subject}
+                yield record.fields | {"id": record.subject}
 
     def entries(self, run: str | None = None, address: str | None = None) -> Iterator[Entry]:
         """The entries of a run, of an actor, or of all. Each actor's come in their order."""

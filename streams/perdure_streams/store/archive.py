@@ -5,21 +5,23 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
+import msgpack
+
 from perdure_streams.errors import ConfigError, LimitExceeded, Unavailable, Unreadable
 from perdure_streams.ids import random_id
 from perdure_streams.store.exclusive import Exclusive, command, direct
 from perdure_streams.store.records import Record
-from perdure_streams.store.script import Script, key_prefix
+from perdure_streams.store.script import Script, key_prefix, lua
 from perdure_streams.store.settings import Settings, agree
 from perdure_streams.store.topology import Topology
 from perdure_streams.vault import wrap_key
 
 # By what precedes a key's first colon: its records' kind, and how archive.lua reads it.
 _DATA = {
-    "a": ("actor", "hash"),
+    "a": ("actor", "string"),
     "s": ("entries", "stream"),
     "z": ("snapshot", "string"),
-    "r": ("run", "hash"),
+    "r": ("run", "string"),
     "o": ("debts", "large_hash"),
     "k": ("children", "zset"),
 }
@@ -27,9 +29,9 @@ _DATA = {
 _SHARED = frozenset({"timers", "outbox"})
 # What an import builds anew, and what belongs to processes.
 _REBUILT = frozenset({"i", "ip", "is", "names", "t", "renewed", "q", "queues", "sent", "received"})
-_PASSING = frozenset({"meta", "calls", "workers", "fleet", "relay", "swept"})
+_PASSING = frozenset({"meta", "calls", "offers", "workers", "fleet", "relay", "swept"})
 
-_REPLACE = Script("replace")
+_REPLACE = Script(lua("replace"))
 
 
 async def dump(store: Exclusive) -> AsyncGenerator[list[Record]]:
@@ -105,9 +107,8 @@ async def _letters(store: Exclusive) -> AsyncIterator[list[Record]]:
 
 def _addressee(letter: bytes) -> str:
     """The second part of a letter as `letters.encode` stores it."""
-    size, _, rest = letter.partition(b":")
-    size, _, rest = rest[int(size) :].partition(b":")
-    return rest[: int(size)].decode()
+    run: bytes = msgpack.unpackb(letter, raw=True)[1]
+    return run.decode()
 
 
 class Restorer:
@@ -121,7 +122,7 @@ class Restorer:
         self._orphans += (
             Record("orphan", record.subject, [])
             for record in records
-            if record.kind == "actor" and b"fence" in record.fields
+            if record.kind == "actor" and "fence" in record.fields
         )
         await self._write([record for record in records if record.kind != "letter"])
 

@@ -16,22 +16,34 @@ class Lease(NamedTuple):
     seen: int  # how far its last owner had fed the active run, if it let it go of its own accord
     loaded: list[Any]  # for `Loaded.of`; empty if the batch had read its fill
 
+    @classmethod
+    def of(cls, reply: list[Any]) -> "Lease":
+        address, fence, active, *rest = reply
+        return cls(address.decode(), fence, active.decode(), *rest)
+
 
 class Polled(NamedTuple):
     leases: list[Lease]
-    next_timer: int | None
-    timer_lag: int | None  # milliseconds, if a timer was fired
-    queue: bytes  # the last that was looked at
+    next_timer: int | None = None
+    timer_lag: int | None = None  # milliseconds, if a timer was fired
+    queue: bytes = b""  # the last that was looked at
+    #: If the worker's offer has been taken: the lease, unless that is over already.
+    handed: list[Lease] | None = None
 
 
-async def poll(store: Store, partition: int, room: int, queues: Sequence[str]) -> Polled:
-    """Fire the timers that are due, and claim up to `room` actors."""
-    claimed, due, lag, queue = await store.request(partition, "poll", room, *queues, patient=True)
-    leases = [
-        Lease(address.decode(), fence, active.decode(), counts[0], counts[1], counts[2], loaded)
-        for address, fence, active, counts, loaded in claimed
-    ]
-    return Polled(leases, int(float(due)) if due else None, int(lag) if lag else None, queue)
+async def poll(
+    store: Store, partition: int, offer: int, room: int, queues: Sequence[str]
+) -> Polled:
+    """Fire the timers that are due, claim up to `room` actors, and ask after an offer."""
+    reply = await store.request(partition, "poll", offer, room, *queues, patient=True)
+    claimed, due, lag, queue, handed = reply
+    return Polled(
+        [*map(Lease.of, claimed)],
+        int(float(due)) if due else None,
+        lag if lag >= 0 else None,
+        queue,
+        None if handed == 0 else [*map(Lease.of, handed)],
+    )
 
 
 async def consumers(store: Store, partition: int) -> set[str]:
@@ -51,7 +63,7 @@ async def workers(store: Store, patient: bool = False) -> dict[str, dict[str, An
 async def evict(store: Store, partition: int, worker: str, crashed: bool) -> int:
     """Fence a worker out of all its actors in a partition. Returns how many it had."""
     total = 0
-    while count := int(await store.request(partition, "evict", worker, int(crashed), patient=True)):
+    while count := await store.request(partition, "evict", worker, int(crashed), patient=True):
         total += count
     return total
 

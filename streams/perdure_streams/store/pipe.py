@@ -16,15 +16,7 @@ from redis.asyncio import Connection
 from perdure_streams.errors import PerdureError, Unavailable, Unreadable
 from perdure_streams.letters import Arg
 from perdure_streams.limits import MIB
-from perdure_streams.store.script import (
-    APPENDS,
-    BATCH,
-    EVERYTHING,
-    FAULTS,
-    RUNS,
-    key_prefix,
-    pack_command,
-)
+from perdure_streams.store.script import BATCH, FAULTS, FORGOTTEN_MS, key_prefix, pack_command
 
 if TYPE_CHECKING:
     from perdure_streams.store.store import Store
@@ -37,16 +29,12 @@ HALVED_FROM = 16
 BATCH_BYTES = 32 * MIB
 REPLY_SECONDS = 15.0
 PATIENCE_SECONDS = 30.0
-# Workers drop the last reply of a client that has written nothing for this long.
-FORGOTTEN_MS = 86_400_000
 RETRY_SECONDS = (0.0, 0.01, 0.02, 0.05, 0.1, 0.2)
 
 
 class Operation(Protocol):
     #: Whether it waits for the server however long that takes.
     patient: bool
-    #: The smallest script that can carry out what it last wrote.
-    tier: int
 
     def write(self, into: list[Arg]) -> int:
         """Add its name, count and arguments, as it leaves. Returns its rough size in bytes."""
@@ -62,7 +50,6 @@ class Request(asyncio.Future[Any]):
     def __init__(self, name: str, args: Sequence[Arg], patient: bool, size: int = 0) -> None:
         super().__init__()
         self.patient = patient
-        self.tier = RUNS if name in ("letter", "poll", "read") else EVERYTHING
         self._words = (name, len(args), *args)
         self._size = size
 
@@ -96,7 +83,6 @@ class Pipe:
         self._wakeup: asyncio.Future[None] | None = None
         self._connection: Connection | None = None
         self._number = self._recorded = self._recorded_at = 0
-        self._script = BATCH[EVERYTHING]
         self._sent = self._counted = 0.0
         self._server_offset = time.time() - time.monotonic()
 
@@ -151,15 +137,11 @@ class Pipe:
         words: list[Arg] = []
         size = count = 0
         most = min(max((len(self._queue) + expected + 1) // 2, HALVED_FROM), BATCH_OPERATIONS)
-        tier = APPENDS
         for operation in self._queue:
             size += operation.write(words)
             count += 1
-            if operation.tier > tier:
-                tier = operation.tier
             if count == most or size > BATCH_BYTES:
                 break
-        self._script = BATCH[tier]
         self._flying, self._queue = self._queue[:count], self._queue[count:]
         return words
 
@@ -212,11 +194,9 @@ class Pipe:
         self._sent = time.monotonic()
         try:
             try:
-                reply = await _ask(
-                    connection, (*self._script.command(self.prefix), *header, *words)
-                )
+                reply = await _ask(connection, (*BATCH.command(self.prefix), *header, *words))
             except redis.exceptions.NoScriptError:
-                command = self._script.command(self.prefix, cached=False)
+                command = BATCH.command(self.prefix, cached=False)
                 reply = await _ask(connection, (*command, *header, *words))
             if (
                 self.replicas

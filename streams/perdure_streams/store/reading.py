@@ -10,6 +10,7 @@ from perdure_streams.entries import Entry, decode_range
 from perdure_streams.errors import HistoryTrimmed
 from perdure_streams.ids import home_of_address
 from perdure_streams.store.listener import Subscription
+from perdure_streams.store.records import unpack_record
 from perdure_streams.store.script import key_prefix
 from perdure_streams.store.store import Store
 
@@ -49,9 +50,9 @@ class Slice(NamedTuple):
 
 @dataclass(frozen=True)
 class RunRecord:
-    """The fields of a run's hash, and what goes with them. docs/format.md lists the fields."""
+    """The fields of a run's record, and what goes with them. docs/format.md lists the fields."""
 
-    fields: dict[str, str]
+    fields: dict[str, Any]
     cursor: int
     active: str  # the run that its actor is busy with
     failure: bytes
@@ -60,8 +61,7 @@ class RunRecord:
 
     @classmethod
     def of(cls, reply: list[Any]) -> "RunRecord":
-        flat = [word.decode() for word in reply[0]]
-        fields = dict(zip(flat[::2], flat[1::2], strict=True))
+        fields = unpack_record(reply[0])
         children = [child.decode() for child in reply[5]]
         return cls(fields, reply[1], reply[2].decode(), reply[3], reply[4], children)
 

@@ -1,8 +1,11 @@
 """An app's data as records that name no partition, so that they fit any number of them."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgpack
+
+from perdure_streams.errors import Unreadable
 from perdure_streams.ids import home_of_address
 
 
@@ -24,40 +27,59 @@ class Record(NamedTuple):
         return home_of_address(self.subject) if of_actor else self.subject
 
     @property
-    def fields(self) -> dict[bytes, bytes]:
-        return dict(zip(self.items[::2], self.items[1::2], strict=True))
+    def fields(self) -> dict[str, Any]:
+        """Those of an actor or a run."""
+        return unpack_record(self.items[0])
 
     def is_well_formed(self) -> bool:
         columns = COLUMNS.get(self.kind)
         if not columns or not self.items or len(self.items) % len(columns):
             return False
-        if self.kind in ("snapshot", "timer", "letter") and len(self.items) != len(columns):
+        if self.kind in _SINGLE and len(self.items) != len(columns):
             return False
         for at, shape in enumerate(columns):
             if shape and not all(map(shape.fullmatch, self.items[at :: len(columns)])):
                 return False
-        required = _REQUIRED.get(self.kind, {})
-        fields = self.fields if required else {}
-        return all(shape.fullmatch(fields.get(name, b"")) for name, shape in required.items())
+        return self.kind not in _REQUIRED or self._has_its_fields()
+
+    def _has_its_fields(self) -> bool:
+        try:
+            fields = self.fields
+        except Unreadable:
+            return False
+        return (
+            all(type(fields.get(name)) is kind for name, kind in _REQUIRED[self.kind].items())
+            and all(type(value) in (str, int, float) for value in fields.values())
+            and fields.get("phase", "done") in _PHASES
+        )
+
+
+def unpack_record(packed: bytes) -> dict[str, Any]:
+    """Lua cannot tell text from bytes, and one field, a service run's `result`, is not text."""
+    try:
+        return {**msgpack.unpackb(packed, unicode_errors="replace")}
+    except (TypeError, ValueError, msgpack.UnpackException) as error:
+        raise Unreadable("The record of an actor or a run is damaged.") from error
 
 
 OF_ACTORS = frozenset({"actor", "entries", "snapshot", "orphan"})
 _ACTOR_TIMERS = (b"w", b"p")
 
 _NUMBER, _TEXT = re.compile(rb"-?\d{1,20}"), re.compile(rb".+", re.DOTALL)
-_PHASE = re.compile(rb"queued|running|waiting|parked|done|failed|cancelled")
+_PHASES = ("queued", "running", "waiting", "parked", "done", "failed", "cancelled")
 
 COLUMNS: dict[str, tuple[re.Pattern[bytes] | None, ...]] = {
-    "actor": (_TEXT, None),  # a field, its value
-    "run": (_TEXT, None),
-    "debts": (_TEXT, None),
+    "actor": (_TEXT,),  # its record
+    "run": (_TEXT,),
+    "debts": (_TEXT, None),  # a field, its value
     "entries": (re.compile(rb"0-\d{1,18}"), None, None, _NUMBER, None, None),  # id, k, r, t, h, p
     "snapshot": (None,),
     "children": (_TEXT, _NUMBER),  # a child, when it was adopted
     "timer": (re.compile(rb"[tdwpx].+", re.DOTALL), _NUMBER),  # the timer, when it is due
     "letter": (_TEXT,),  # one that was on its way to another partition
 }
+_SINGLE = frozenset({"actor", "run", "snapshot", "timer", "letter"})
 _REQUIRED = {
-    "actor": {b"inc": _TEXT, b"top": _NUMBER, b"waiting": _NUMBER},
-    "run": {b"actor": _TEXT, b"name": _TEXT, b"phase": _PHASE, b"created": _NUMBER},
+    "actor": {"inc": str, "top": int, "last": int, "waiting": int},
+    "run": {"actor": str, "name": str, "phase": str, "created": int},
 }

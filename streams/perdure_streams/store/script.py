@@ -8,12 +8,15 @@ import hiredis
 import redis
 
 from perdure_streams.letters import Arg
+from perdure_streams.limits import WAITING_MESSAGES
+
+# Workers drop the last reply of a client that has written nothing for this long.
+FORGOTTEN_MS = 86_400_000
 
 
 class Script:
-    def __init__(self, *parts: str) -> None:
-        folder = files(__package__) / "lua"
-        self.source = b"\n".join((folder / f"{part}.lua").read_bytes() for part in parts)
+    def __init__(self, source: str) -> None:
+        self.source = source.encode()
         self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest()
 
     def command(self, prefix: str, *, cached: bool = True) -> tuple[Arg, ...]:
@@ -22,17 +25,28 @@ class Script:
         return (*start, 2, prefix + "meta", prefix + "never")
 
 
-# A script defines all its functions anew at each call, which costs more than a step does. So a
-# batch goes to the smallest of three, each of which has the files of those before it.
-APPENDS, RUNS, EVERYTHING = range(3)
-_FILES = (
-    "base records stream commit",
-    "leases runs letters delete effects polling",
-    "outbox workers queries figures retention archive",
+def lua(names: str) -> str:
+    folder = files(__package__) / "lua"
+    return "\n".join((folder / f"{name}.lua").read_text("utf-8") for name in names.split())
+
+
+def _layered(first: str, *rest: str) -> str:
+    """Each layer sees the locals of those before it. base.lua says why there are layers."""
+    return f"{lua(first)}\nnext_layer = function()\n{_layered(*rest)}\nend" if rest else lua(first)
+
+
+_LAYERS = (
+    "base records commit",
+    "leases runs letters effects",
+    "stream claims",
+    "debts timers deadlocks outbox",
+    "control bookkeeping delete queries",
+    "workers figures retention archive",
 )
-BATCH = [Script(*" ".join(_FILES[: tier + 1]).split(), "main") for tier in range(3)]
-BEAT = Script("beat")
-OPEN = Script("open")
+_SHARED = f"local WAITING_MESSAGES, FORGOTTEN_MS = {WAITING_MESSAGES}, {FORGOTTEN_MS}"
+BATCH = Script("\n".join((_SHARED, _layered(*_LAYERS), lua("main"))))
+BEAT = Script(lua("beat"))
+OPEN = Script(lua("open"))
 
 pack_command: Callable[[tuple[Arg, ...]], bytes] = hiredis.pack_command  # type: ignore[assignment]
 

@@ -29,7 +29,7 @@ log = logging.getLogger("perdure")
 CLOSING_SECONDS = 3.0
 SUBSCRIBING_SECONDS = 30.0
 
-Hint = list[bytes]
+Hint = list[Any]
 
 
 class Store:
@@ -184,9 +184,8 @@ class Store:
         self._outage = error is not None
 
     def _hear(self, partition: int, message: bytes) -> None:
-        unpacker = msgpack.Unpacker(raw=True, max_buffer_size=0)
-        unpacker.feed(message)
-        for hint in unpacker:
+        # An empty message only tests whether anybody is listening.
+        for hint in msgpack.unpackb(message, raw=True) if message else ():
             try:
                 if (handle := self.hints.get(hint[0])) is not None:
                     handle(partition, hint)

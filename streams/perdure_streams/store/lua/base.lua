@@ -1,85 +1,68 @@
 -- The files of this folder are joined into one script, in the order given in script.py. One call
 -- of it carries out a batch of operations on one partition; main.lua is the entry point.
 
-local call, concat, char, format, floor = redis.call, table.concat, string.char, string.format, math.floor
-local unpack = unpack or table.unpack
+local ARGV, call, format, tonumber = ARGV, redis.call, string.format, tonumber
+local pack, unpacked, unpack = cmsgpack.pack, cmsgpack.unpack, unpack
 
 local P, SESSION = ARGV[1], ARGV[4]
-local PARTITION, PARTITIONS = tonumber(ARGV[2]), tonumber(ARGV[3])
 
 local clock = call('TIME')
 local NOW_US = clock[1] * 1000000 + clock[2]
-local NOW = floor(NOW_US / 1000)
-
--- Lua's own conversion keeps only 14 digits.
-local function digits(number) return format('%d', number) end
-local NOW_TEXT = digits(NOW)
-
--- An operation has two halves. `writes[name]` runs once and returns a short string, which is kept
--- in case the call is sent again. `reads[name]` runs every time and makes the reply from it.
-local writes, reads = {}, {}
-
--- Letters that have been posted, and what carries them out. letters.lua has the rest.
-local letters, post_letters = {}, nil
+local NOW = math.floor(NOW_US / 1000)
+local NOW_TEXT = format('%d', NOW) -- Lua's own conversion keeps only 14 digits
 
 -- What this call has learned and done so far.
 local batch = {wrote = false, full = false, posted = false, budget = 8 * 1024 * 1024, serial = 0}
 
-local function unique()
-  batch.serial = batch.serial + 1
-  return batch.serial
+-- A script defines its functions anew at each call, and all of them would cost more than a step
+-- does. So script.py nests the files in layers, and a layer is defined when it is first needed.
+local next_layer
+
+local function define_more()
+  local define = next_layer
+  next_layer = nil
+  if define then define() end
+  return define
 end
 
-local function partition_of(id)
-  if PARTITIONS == 1 then return 0 end
-  local digest = redis.sha1hex(string.match(id, '^[^~]*'))
-  return tonumber(string.sub(digest, 1, 6), 16) % PARTITIONS
-end
+local ON_DEMAND = {}
+function ON_DEMAND.__index(functions, name) return define_more() and functions[name] end
 
--- Lists of binary strings, as one string.
-local function encode(list)
-  local parts = {}
-  for i = 1, #list do parts[i] = #list[i] .. ':' .. list[i] end
-  return concat(parts)
-end
+-- A layer calls the functions of those after it through this table.
+local later = setmetatable({}, ON_DEMAND)
 
-local function decode(text)
-  local list, at = {}, 1
-  while at <= #text do
-    local colon = string.find(text, ':', at, true)
-    local stop = colon + tonumber(string.sub(text, at, colon - 1))
-    list[#list + 1] = string.sub(text, colon + 1, stop)
-    at = stop + 1
+-- An operation has two halves. `writes[name]` runs once and returns something small, which is kept
+-- in case the call is sent again. `reads[name]` runs every time and makes the reply from it.
+local writes, reads = {}, {}
+
+-- Commands that take any number of items, and whose effect nothing in the batch reads, are
+-- gathered by key and made at its end.
+local gathered, commands = {}, {}
+local MOST_WORDS = 4000 -- `unpack` has a limit
+
+local function gather(command, key, first, second, group)
+  local lists = gathered[command]
+  if not lists then
+    lists = {}
+    gathered[command] = lists
   end
-  return list
+  local words = lists[key]
+  if not words or #words > MOST_WORDS then
+    words = {command, key, group}
+    lists[key], commands[#commands + 1] = words, words
+  end
+  local size = #words
+  words[size + 1], words[size + 2] = first, second
 end
 
--- A msgpack string. cmsgpack cannot tell text from bytes.
-local function packed(text)
-  local size = #text
-  if size < 32 then return char(160 + size) .. text end
-  return char(218, floor(size / 256), size % 256) .. text
-end
-
-local function head(key, name) return '\147' .. packed(key) .. packed(name) .. '\192' end
-
--- Hints go out once the batch is done: one message a channel, of msgpack lists.
+-- Hints go out once the batch is done: one message a channel, a msgpack list of them.
 local hints, channels = {}, {}
 
-local function hint(channel, ...)
-  local parts = hints[channel]
-  if not parts then
-    parts = {}
-    hints[channel], channels[#channels + 1] = parts, channel
+local function hint(channel, item)
+  local items = hints[channel]
+  if items then
+    items[#items + 1] = item
+  else
+    hints[channel], channels[#channels + 1] = {item}, channel
   end
-  local items, at = {...}, #parts + 1
-  parts[at] = char(144 + #items)
-  for i = 1, #items do parts[at + i] = packed(items[i]) end
-end
-
--- A larger payload is left out of a hint: subscribers' buffers are small.
-local HINT_BYTES = 16384
-
-local function publish_hints()
-  for _, channel in ipairs(channels) do call('SPUBLISH', P .. channel, concat(hints[channel])) end
 end

@@ -2,6 +2,25 @@
 
 local PURGE_PAGE = 512
 
+local function drop_run(run)
+  if run.indexed and not run.inner then
+    call('ZREM', P .. 'i:' .. run.indexed .. ':' .. run.name, run.id)
+    if run.project then call('ZREM', P .. 'ip:' .. run.project, run.id) end
+    if run.session then call('ZREM', P .. 'is:' .. run.session, run.id) end
+  end
+  call('UNLINK', P .. 'r:' .. run.id, P .. 'k:' .. run.id)
+  run.dropped, runs[run.id], batch.wrote = true, false, true
+end
+
+local function drop_actor(actor)
+  local address = actor.address
+  if actor.base then call('SREM', P .. 'renewed', address) end
+  call('UNLINK', P .. 'a:' .. address, P .. 's:' .. address, P .. 'z:' .. address)
+  call('SPUBLISH', P .. 'e:' .. address, '')
+  actor.dropped, actors[address], batch.wrote = true, false, true
+end
+later.drop_run, later.drop_actor = drop_run, drop_actor
+
 local function erase_run(actor, run)
   if not FINISHED[run.phase] then abort(actor, run) end
   for _, child in ipairs(children(run)) do post({'erase', child, '', run.id}) end
@@ -15,7 +34,7 @@ end
 
 -- Returns whether the actor is gone.
 local function purge(actor)
-  local items = call('XRANGE', actor.stream, '-', '+', 'COUNT', PURGE_PAGE)
+  local items = call('XRANGE', P .. 's:' .. actor.address, '-', '+', 'COUNT', PURGE_PAGE)
   for _, item in ipairs(items) do
     local run = item[2][4] and get_run(item[2][4])
     if run and run.actor == actor.address then erase_run(actor, run) end
@@ -35,6 +54,7 @@ local function purge(actor)
   drop_actor(actor)
   return true
 end
+later.purge = purge
 
 local function delete_actor(actor)
   revoke(actor)

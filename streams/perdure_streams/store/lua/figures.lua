@@ -39,6 +39,6 @@ function reads.reporter(at)
   if holder and holder ~= SESSION and tonumber(ends) > NOW and call('SPUBLISH', P .. 'h:' .. holder, '') > 0 then
     return 0
   end
-  call('HSET', key, 'reporter', SESSION .. ' ' .. digits(NOW + ARGV[at]))
+  call('HSET', key, 'reporter', SESSION .. ' ' .. format('%d', NOW + ARGV[at]))
   return 1
 end

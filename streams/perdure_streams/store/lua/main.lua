@@ -30,29 +30,34 @@ if last_number > NUMBER then return {'late'} end
 if last_number < RECORDED then return {'behind', last_number, NOW} end
 
 local repeated = last_number == NUMBER
-local results = repeated and decode(string.sub(previous, results_at)) or {}
-local starts, at = {}, 9
-while at <= #ARGV do
-  starts[#starts + 1] = at
-  at = at + 2 + ARGV[at + 1]
-end
-starts[#starts + 1] = at
+local results = repeated and unpacked(string.sub(previous, results_at)) or {}
 
 -- A fault in one operation, such as a damaged record, must not take the batch with it.
-local function guarded(half, i, result)
-  local ok, value = pcall(half, starts[i] + 2, starts[i + 1] - 1, result)
-  if ok then return value end
-  for j = #letters, 1, -1 do letters[j] = nil end
-  return '!' .. (type(value) == 'table' and value.err or tostring(value))
+local function fault(problem)
+  batch.letters = nil
+  return '!' .. (type(problem) == 'table' and problem.err or tostring(problem))
 end
 
-if not repeated then
-  for i = 1, #starts - 1 do
-    local write = writes[ARGV[starts[i]]]
-    results[i] = write and guarded(write, i) or ''
+local starts, count, at, words = {}, 0, 9, #ARGV
+while at <= words do
+  local name, following = ARGV[at], at + 2 + ARGV[at + 1]
+  while not (writes[name] or reads[name]) and define_more() do end
+  count = count + 1
+  starts[count] = at
+  if not repeated then
+    local ok, result = true, ''
+    if writes[name] then ok, result = pcall(writes[name], at + 2, following - 1) end
+    results[count] = ok and (result or '') or fault(result)
   end
+  at = following
+end
+starts[count + 1] = at
+
+if not repeated then
+  if batch.ready then pcall(later.announce) end -- if it fails, polls still find them
   save_records()
-  publish_hints()
+  for i = 1, #commands do call(unpack(commands[i])) end
+  for i = 1, #channels do call('SPUBLISH', P .. channels[i], pack(hints[channels[i]])) end
 elseif call('XLEN', P .. 'outbox') > 0 then
   batch.posted = true
 end
@@ -60,13 +65,15 @@ end
 -- WAIT covers only what this connection wrote, so with replicas even a read leaves a mark. So does
 -- a call that was sent again, or its first copy might yet arrive and do what this one did not.
 if batch.wrote or MARKS then
-  call('HSET', P .. 'calls', SESSION, ARGV[5] .. ' ' .. NOW_TEXT .. ' ' .. encode(results))
+  call('HSET', P .. 'calls', SESSION, ARGV[5] .. ' ' .. NOW_TEXT .. ' ' .. pack(results))
   last_number = NUMBER
 end
 
-local replies = {}
-for i = 1, #starts - 1 do
+for i = 1, count do
   local read, result = reads[ARGV[starts[i]]], results[i]
-  replies[i] = read and string.byte(result) ~= 33 and guarded(read, i, result) or result
+  if read and not (type(result) == 'string' and string.byte(result) == 33) then
+    local ok, reply = pcall(read, starts[i] + 2, starts[i + 1] - 1, result)
+    results[i] = ok and (reply or '') or fault(reply)
+  end
 end
-return {'ok', last_number, NOW, batch.full and 1 or 0, batch.posted and 1 or 0, replies}
+return {'ok', last_number, NOW, batch.full and 1 or 0, batch.posted and 1 or 0, results}

@@ -13,7 +13,7 @@ function writes.outbox(at)
     call('DEL', relay)
     return ''
   end
-  call('SET', relay, SESSION .. ' ' .. digits(NOW + RELAY_LEASE))
+  call('SET', relay, SESSION .. ' ' .. format('%d', NOW + RELAY_LEASE))
   return 'held'
 end
 
@@ -29,7 +29,7 @@ function writes.accept(at)
   if number <= last then return 'ok' end
   call('HSET', P .. 'received', source, ARGV[at + 1])
   batch.wrote = true
-  carry_out(decode(ARGV[at + 2]))
+  carry_out(unpacked(ARGV[at + 2]))
   post_letters()
   return number == last + 1 and 'ok' or 'gap'
 end

@@ -1,25 +1,23 @@
 -- Reading runs.
 
-local function describe(run)
-  local fields, flat = {}, {}
-  for field, value in pairs(run) do
-    if type(value) == 'string' and field ~= 'key' and field ~= 'result' then fields[#fields + 1] = field end
-  end
-  table.sort(fields) -- servers differ in the order of a table
-  for i, field in ipairs(fields) do flat[2 * i - 1], flat[2 * i] = field, run[field] end
+function later.outcome(run)
+  if run.result then return run.phase, run.result end
+  if run.phase == 'parked' then return 'parked', run.note end
   local actor = get_actor(run.actor)
-  local failure = run.phase == 'failed' and select(2, outcome(run)) or ''
-  local plan = actor and run.plan and entry_at(actor, run.plan)
-  return {flat, actor and actor.top or 0, actor and actor.active or '', failure, plan and plan[10] or '', {}}
+  local fields = actor and run.ended and entry_at(actor, run.ended)
+  if fields then return run.phase, fields[10] end
+  return 'expired', ''
 end
 
--- A run's record, and up to so many of its children.
+-- A run's record, what goes with it, and up to so many of its children.
 function reads.run(at)
   local run, most = get_run(ARGV[at]), tonumber(ARGV[at + 1])
   if not run then return {} end
-  local described = describe(run)
-  if most ~= 0 then described[6] = call('ZRANGE', P .. 'k:' .. run.id, 0, most < 0 and -1 or most - 1) end
-  return described
+  local actor = get_actor(run.actor)
+  local failure = run.phase == 'failed' and select(2, later.outcome(run)) or ''
+  local plan = actor and run.plan and entry_at(actor, run.plan)
+  local some = most ~= 0 and call('ZRANGE', P .. 'k:' .. run.id, 0, most < 0 and -1 or most - 1) or {}
+  return {pack(run), actor and actor.top or 0, actor and actor.active or '', failure, plan and plan[10] or '', some}
 end
 
 local PHASES = {'queued', 'running', 'waiting', 'parked', 'done', 'failed', 'cancelled'}

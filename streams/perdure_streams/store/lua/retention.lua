@@ -3,153 +3,149 @@
 -- A tree goes from the top down. Each operation takes the retention in milliseconds, so that the
 -- cutoff is on the clock that timed the entries.
 
-do
-  local EXPIRY_PAGE = 256
+local EXPIRY_PAGE = 256
 
-  local function is_tombstone(run) return FINISHED[run.phase] and not run.ended end
+local function is_tombstone(run) return FINISHED[run.phase] and not run.ended end
 
-  local function is_ripe(run, cutoff) return run.ended and tonumber(run.ended_at) <= cutoff end
+local function is_ripe(run, cutoff) return run.ended and run.ended_at <= cutoff end
 
-  -- Whether a run may yet watch or restart this child of its own.
-  local function holds(id, child, cutoff)
-    local run = get_run(id)
-    if not run or is_tombstone(run) then return false end
-    if is_ripe(run, cutoff) and (run.phase == 'done' or run.lapsed == run.ended) then return false end
-    local adopted = call('ZSCORE', P .. 'k:' .. id, child)
-    if not adopted then return false end
-    -- A task that has started again has no record of the children that it had before.
-    local actor = is_task(run.actor) and run.mail and get_actor(run.actor)
-    local mail = actor and entry_at(actor, run.mail)
-    return not (mail and mail[2] == 'continue' and tonumber(adopted) < mail[6] * 1000)
-  end
+-- Whether a run may yet watch or restart this child of its own.
+local function holds(id, child, cutoff)
+  local run = get_run(id)
+  if not run or is_tombstone(run) then return false end
+  if is_ripe(run, cutoff) and (run.phase == 'done' or run.lapsed == run.ended) then return false end
+  local adopted = call('ZSCORE', P .. 'k:' .. id, child)
+  if not adopted then return false end
+  -- A task that has started again has no record of the children that it had before.
+  local actor = is_task(run.actor) and run.mail and get_actor(run.actor)
+  local mail = actor and entry_at(actor, run.mail)
+  return not (mail and mail[2] == 'continue' and tonumber(adopted) < mail[6] * 1000)
+end
 
-  -- Removes a page of what neither the snapshot nor any run needs. Returns whether there is more.
-  local function trim_history(actor, cutoff)
-    if not actor or not actor.needed or actor.deleting then return false end
-    local before = tonumber(actor.floor) or 0
-    local limit = math.min(tonumber(actor.base), tonumber(actor.needed) - 1)
-    local items, blocked = {}, false
-    local through = read_range(actor, before + 1, math.min(limit, before + 2 * EXPIRY_PAGE), items)
-    for _, item in ipairs(items) do
-      -- A damaged stream is left as it is, and must not hold up the others.
-      if #item[2] ~= 10 or not tonumber(item[2][6]) then return false end
-      local seq, run = tonumber(string.sub(item[1], 3)), get_run(item[2][4])
-      blocked = tonumber(item[2][6]) > cutoff or (run and run.origin and seq >= tonumber(run.origin))
-      if blocked then
-        through = seq - 1
-        break
-      end
+-- Removes a page of what neither the snapshot nor any run needs. Returns whether there is more.
+local function trim_history(actor, cutoff)
+  if not actor or not actor.needed or actor.deleting then return false end
+  local before = actor.floor or 0
+  local limit = math.min(actor.base, actor.needed - 1)
+  local items, blocked = {}, false
+  local through = read_range(actor, before + 1, math.min(limit, before + 2 * EXPIRY_PAGE), items)
+  for _, item in ipairs(items) do
+    -- A damaged stream is left as it is, and must not hold up the others.
+    if #item[2] ~= 10 or not tonumber(item[2][6]) then return false end
+    local seq, run = tonumber(string.sub(item[1], 3)), get_run(item[2][4])
+    blocked = tonumber(item[2][6]) > cutoff or (run and run.origin and seq >= run.origin)
+    if blocked then
+      through = seq - 1
+      break
     end
-    if through > before then trim(actor, through) end
-    return not blocked and through < limit
   end
+  if through > before then trim(actor, through) end
+  return not blocked and through < limit
+end
 
-  local function bury(run)
-    call('HSET', run.key, 'phase', run.phase, 'name', run.name, 'actor', run.actor,
-      'digest', run.digest, 'created', run.created)
-    if not is_task(run.actor) then call('SADD', P .. 't:' .. run.actor, run.id) end
-    runs[run.id] = nil
+local function bury(run)
+  local tombstone = {phase = run.phase, name = run.name, actor = run.actor, digest = run.digest, created = run.created}
+  call('SET', P .. 'r:' .. run.id, pack(tombstone))
+  if not is_task(run.actor) then call('SADD', P .. 't:' .. run.actor, run.id) end
+  runs[run.id] = nil
+end
+
+-- Removes a ripe run that no parent holds, unless its descendants are charged through it.
+local function expire(run)
+  if run.budgeted and call('EXISTS', P .. 'k:' .. run.id) == 1 then
+    set(run, 'lapsed', run.ended)
+    return false
   end
+  local actor = is_task(run.actor) and get_actor(run.actor)
+  if actor then
+    revoke(actor)
+    drop_actor(actor)
+  end
+  if run.parent then post({'disown', run.parent, '', run.id}) end
+  drop_run(run)
+  if run.digest then bury(run) end
+  post_letters()
+  return true
+end
 
-  -- Removes a ripe run that no parent holds, unless its descendants are charged through it.
-  local function expire(run)
-    if run.budgeted and call('EXISTS', P .. 'k:' .. run.id) == 1 then
-      set(run, 'lapsed', run.ended)
-      return false
+-- One worker at a time begins a pass. ARGV: milliseconds until the next.
+function writes.begin_pass(at)
+  local due = tonumber(call('GET', P .. 'swept')) or 0
+  if due > NOW and due <= NOW + ARGV[at] then return '' end
+  call('SET', P .. 'swept', format('%d', NOW + ARGV[at]))
+  batch.wrote = true
+  return 'yours'
+end
+
+function reads.begin_pass(_, _, turn)
+  if turn == '' then return {} end
+  local indexes = {}
+  for _, name in ipairs(call('SMEMBERS', P .. 'names')) do
+    for phase in pairs(FINISHED) do
+      local index = 'i:' .. phase .. ':' .. name
+      if call('EXISTS', P .. index) == 1 then indexes[#indexes + 1] = index end
     end
-    local actor = is_task(run.actor) and get_actor(run.actor)
-    if actor then
-      revoke(actor)
-      drop_actor(actor)
-    end
-    if run.parent then post({'disown', run.parent, '', run.id}) end
-    drop_run(run)
-    if run.digest then bury(run) end
-    post_letters()
-    return true
   end
+  return {indexes}
+end
 
-  -- One worker at a time begins a pass. ARGV: milliseconds until the next.
-  function writes.begin_pass(at)
-    local due = tonumber(call('GET', P .. 'swept')) or 0
-    if due > NOW and due <= NOW + ARGV[at] then return '' end
-    call('SET', P .. 'swept', digits(NOW + ARGV[at]))
-    batch.wrote = true
-    return 'yours'
+-- Goes through a page of an index. ARGV: retention, the index, how many to pass over.
+-- Returns whether there is more, how many stay, and then threes: what is left to do about a
+-- run, the run, and its parent or its actor.
+function writes.expire_page(at)
+  local cutoff, key, from = NOW - ARGV[at], P .. ARGV[at + 1], tonumber(ARGV[at + 2])
+  local page = call('ZRANGE', key, from, from + EXPIRY_PAGE - 1, 'WITHSCORES')
+  local result, kept, addresses = {#page == 2 * EXPIRY_PAGE and 'more' or '', ''}, 0, {}
+  local function leave(...)
+    for _, word in ipairs({...}) do result[#result + 1] = word end
   end
-
-  function reads.begin_pass(_, _, turn)
-    if turn == '' then return {} end
-    local indexes = {}
-    for _, name in ipairs(call('SMEMBERS', P .. 'names')) do
-      for phase in pairs(FINISHED) do
-        local index = 'i:' .. phase .. ':' .. name
-        if call('EXISTS', P .. index) == 1 then indexes[#indexes + 1] = index end
-      end
+  for i = 1, #page, 2 do
+    if tonumber(page[i + 1]) > cutoff * 1000 then
+      result[1] = ''
+      break
     end
-    return {indexes}
-  end
-
-  -- Goes through a page of an index. ARGV: retention, the index, how many to pass over.
-  -- Returns whether there is more, how many stay, and then threes: what is left to do about a
-  -- run, the run, and its parent or its actor.
-  function writes.expire_page(at)
-    local cutoff, key, from = NOW - ARGV[at], P .. ARGV[at + 1], tonumber(ARGV[at + 2])
-    local page = call('ZRANGE', key, from, from + EXPIRY_PAGE - 1, 'WITHSCORES')
-    local result, kept, addresses = {#page == 2 * EXPIRY_PAGE and 'more' or '', ''}, 0, {}
-    local function leave(...)
-      for _, word in ipairs({...}) do result[#result + 1] = word end
-    end
-    for i = 1, #page, 2 do
-      if tonumber(page[i + 1]) > cutoff * 1000 then
-        result[1] = ''
-        break
-      end
-      local run = get_run(page[i])
-      local ripe, parent = run and is_ripe(run, cutoff), run and run.parent
-      kept = kept + 1
-      if ripe and parent and partition_of(parent) ~= PARTITION then
-        leave('parent', run.id, parent)
-      elseif ripe and not (parent and holds(parent, run.id, cutoff)) then
-        if not expire(run) then
-          leave('children', run.id, '')
-        else
-          kept = kept - 1
-          if not is_task(run.actor) and not addresses[run.actor] then
-            addresses[run.actor] = true
-            leave('history', run.id, run.actor)
-          end
+    local run = get_run(page[i])
+    local ripe, parent = run and is_ripe(run, cutoff), run and run.parent
+    kept = kept + 1
+    if ripe and parent and partition_of(parent) ~= PARTITION then
+      leave('parent', run.id, parent)
+    elseif ripe and not (parent and holds(parent, run.id, cutoff)) then
+      if not expire(run) then
+        leave('children', run.id, '')
+      else
+        kept = kept - 1
+        if not is_task(run.actor) and not addresses[run.actor] then
+          addresses[run.actor] = true
+          leave('history', run.id, run.actor)
         end
       end
     end
-    result[2] = format('%d', kept)
-    return encode(result)
   end
-
-  function reads.expire_page(_, _, result) return decode(result) end
-
-  -- ARGV: retention, a parent, its child.
-  function reads.holds(at) return holds(ARGV[at + 1], ARGV[at + 2], NOW - ARGV[at]) and 1 or 0 end
-
-  -- For a run whose parent, in another partition, does not hold it. Returns what is left to do.
-  function writes.expire_run(at)
-    local run = get_run(ARGV[at + 1])
-    if not run or not is_ripe(run, NOW - ARGV[at]) then return '' end
-    return expire(run) and 'history ' .. run.actor or 'children'
-  end
-
-  -- Some of a finished run's children, unless the letters that make them may still be on their way.
-  function reads.oldest_children(at)
-    local run, letter = get_run(ARGV[at]), call('XRANGE', P .. 'outbox', '-', '+', 'COUNT', 1)[1]
-    if not run or not run.ended then return {} end
-    if letter and tonumber(string.match(letter[1], '^%d+')) <= run.ended_at + 1000 then return {} end
-    return call('ZRANGE', P .. 'k:' .. run.id, 0, EXPIRY_PAGE - 1)
-  end
-
-  function writes.trim_history(at)
-    return trim_history(get_actor(ARGV[at + 1]), NOW - ARGV[at]) and 'more' or ''
-  end
-
-  -- A page of the tasks that have left earlier generations behind.
-  function reads.renewed(at) return call('SSCAN', P .. 'renewed', ARGV[at], 'COUNT', EXPIRY_PAGE) end
+  result[2] = kept
+  return result
 end
+
+-- ARGV: retention, a parent, its child.
+function reads.holds(at) return holds(ARGV[at + 1], ARGV[at + 2], NOW - ARGV[at]) and 1 or 0 end
+
+-- For a run whose parent, in another partition, does not hold it. Returns what is left to do.
+function writes.expire_run(at)
+  local run = get_run(ARGV[at + 1])
+  if not run or not is_ripe(run, NOW - ARGV[at]) then return '' end
+  return expire(run) and 'history ' .. run.actor or 'children'
+end
+
+-- Some of a finished run's children, unless the letters that make them may still be on their way.
+function reads.oldest_children(at)
+  local run, letter = get_run(ARGV[at]), call('XRANGE', P .. 'outbox', '-', '+', 'COUNT', 1)[1]
+  if not run or not run.ended then return {} end
+  if letter and tonumber(string.match(letter[1], '^%d+')) <= run.ended_at + 1000 then return {} end
+  return call('ZRANGE', P .. 'k:' .. run.id, 0, EXPIRY_PAGE - 1)
+end
+
+function writes.trim_history(at)
+  return trim_history(get_actor(ARGV[at + 1]), NOW - ARGV[at]) and 'more' or ''
+end
+
+-- A page of the tasks that have left earlier generations behind.
+function reads.renewed(at) return call('SSCAN', P .. 'renewed', ARGV[at], 'COUNT', EXPIRY_PAGE) end

@@ -1,26 +1,10 @@
--- Appending to an actor's stream, and reading it back.
+-- Reading an actor's stream.
 
--- A stretch of more mail than this, with nothing else in it, is a gap: loading skips it, so the
--- cost of loading does not depend on the backlog.
-local GAP = 256
 local PAGE = 1024
 
-local function append(actor, kind, run, entry_head, payload)
-  local seq = actor.top + 1
-  call('XADD', actor.stream, format('0-%d', seq), 'k', kind, 'r', run, 't', NOW_TEXT, 'h', entry_head, 'p', payload)
-  set(actor, 'top', seq)
-  if kind ~= 'message' then
-    if seq - actor.last > GAP then
-      set(actor, 'gaps', (actor.gaps or '') .. format('%d-%d ', actor.last + 1, seq - 1))
-    end
-    set(actor, 'last', seq)
-  end
-  return seq
-end
-
 local function entry_at(actor, seq)
-  local id = '0-' .. seq
-  local found = call('XRANGE', actor.stream, id, id)[1]
+  local id = format('0-%d', seq)
+  local found = call('XRANGE', P .. 's:' .. actor.address, id, id)[1]
   return found and found[2]
 end
 
@@ -30,8 +14,8 @@ local function read_range(actor, low, high, into)
   local count = 16
   while low <= high and #into < PAGE and batch.budget > 0 do
     local stop = math.min(high, low + count - 1)
-    local items, bytes = call('XRANGE', actor.stream, format('0-%d', low), format('0-%d', stop)), 0
-    if #items <= stop - low and low > (tonumber(actor.floor) or 0) then
+    local items, bytes = call('XRANGE', P .. 's:' .. actor.address, format('0-%d', low), format('0-%d', stop)), 0
+    if #items <= stop - low and low > (actor.floor or 0) then
       -- Some are missing. An entry with no fields is what readers refuse as damaged.
       items = {{format('0-%d (or one up to 0-%d)', low, stop), {}}}
     end
@@ -50,6 +34,9 @@ end
 local function scan(actor, seen, first, last)
   local top, entries = actor.top, {}
   if seen == top or (first == seen + 1 and last == top) then return {top, top, entries} end
+  if not first and not actor.gaps and top - actor.last <= GAP then
+    return {read_range(actor, seen + 1, top, entries), top, entries}
+  end
   local skips = {{top + 1, top}}
   if first then skips[2] = {first, last} end
   if top - actor.last > GAP then skips[#skips + 1] = {math.max(actor.last, seen) + GAP, top} end
@@ -67,19 +54,15 @@ local function scan(actor, seen, first, last)
   end
   return {seen, top, entries}
 end
+later.scan = scan
 
 -- The snapshot, the number it was taken at, and what follows it.
 local function load(actor)
-  local base = tonumber(actor.base) or 0
+  local base = actor.base or 0
   local snapshot = base > 0 and call('GET', P .. 'z:' .. actor.address) or ''
   local page = scan(actor, base)
   batch.budget = batch.budget - #snapshot
   return {actor.inc, base, snapshot, page}
-end
-
-local function trim(actor, through)
-  call('XTRIM', actor.stream, 'MINID', format('0-%d', through + 1))
-  set(actor, 'floor', format('%d', through))
 end
 
 function reads.load(at)
@@ -105,7 +88,7 @@ function reads.read(at)
   local actor = get_actor(ARGV[at])
   if not actor or actor.deleting then return {} end
   local after, through, entries = tonumber(ARGV[at + 1]), tonumber(ARGV[at + 2]), {}
-  local trimmed = tonumber(actor.floor) or 0
+  local trimmed = actor.floor or 0
   local high = through > 0 and math.min(through, actor.top) or actor.top
   return {actor.inc, trimmed, {read_range(actor, math.max(after, trimmed) + 1, high, entries), actor.top, entries}}
 end

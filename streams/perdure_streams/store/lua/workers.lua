@@ -13,7 +13,7 @@ end
 local function orphan(actor, worker, crashed)
   set(actor, 'fence', nil)
   -- From the second time on, a death counts against it only if it was let run.
-  local crashes = tonumber(actor.crashes) or 0
+  local crashes = actor.crashes or 0
   if crashed and (crashes < 2 or actor.trial) then set(actor, 'crashes', crashes + 1) end
   set(actor, 'trial', nil)
   set(actor, 'seen', nil)
@@ -27,9 +27,9 @@ local EVICT_PAGE = 512
 -- Fences a worker out of a page of its actors, and hands them to whoever has room. Returns how
 -- many. Deleting a consumer drops its pending entries for good, so that waits until it has none.
 function writes.evict(at)
-  local worker, count, queues = ARGV[at], 0, call('SMEMBERS', P .. 'queues')
-  table.sort(queues) -- servers differ in the order of a set
-  for _, queue in ipairs(queues) do
+  local worker, count = ARGV[at], 0
+  withdraw_offer(worker)
+  for _, queue in ipairs(call('SMEMBERS', P .. 'queues')) do
     local ready = P .. 'q:' .. queue
     local pending = call('XPENDING', ready, GROUP, '-', '+', EVICT_PAGE, worker)
     for _, lease in ipairs(pending) do
@@ -38,29 +38,34 @@ function writes.evict(at)
       if actor and actor.ready == lease[1] then orphan(actor, worker, ARGV[at + 1] == '1') end
     end
     if #pending < EVICT_PAGE then call('XGROUP', 'DELCONSUMER', ready, GROUP, worker) end
-    if #pending > 0 then announce(queue) end
+    if #pending > 0 then note_ready(queue, #pending) end
     count = count + #pending
   end
-  if count > 0 then hint('h:' .. worker, 'evicted') end
+  if count > 0 then hint('h:' .. worker, {'evicted'}) end
   post_letters()
   batch.wrote = true
-  return format('%d', count)
+  return count
 end
 
--- Drops the last reply of processes that have been silent for a day, a page at a time.
+local function forget_process(session)
+  call('HDEL', P .. 'calls', session)
+  call('HDEL', P .. 'offers', session)
+end
+
+-- Forgets processes that have been silent for long, a page at a time.
 function writes.tidy(at, stop)
   local alive = {}
   for i = at + 1, stop do alive[ARGV[i]] = true end
   local page = call('HSCAN', P .. 'calls', ARGV[at], 'COUNT', 100)
   for i = 1, #page[2], 2 do
     local session, time = page[2][i], tonumber(string.match(page[2][i + 1], '^%d+ (%d+)'))
-    if not alive[session] and NOW - time > 86400000 then call('HDEL', P .. 'calls', session) end
+    if not alive[session] and NOW - time > FORGOTTEN_MS then forget_process(session) end
   end
   return page[1]
 end
 
 function reads.goodbye(at)
-  call('HDEL', P .. 'calls', ARGV[at])
+  forget_process(ARGV[at])
   return ''
 end
 

@@ -1,0 +1,29 @@
+"""An idle worker's offers to take the next ready actor, which saves that actor's claim.
+
+The lease comes as a hint or, failing that, with the next poll. It must be acted on only once, so an
+offer keeps its number until it has been taken, and a lease counts only under the current number.
+"""
+
+import time
+from collections.abc import Sequence
+
+from perdure_streams.commits import Commit
+
+# A worker that freezes or dies can hold up one actor that comes this soon after its last run.
+OFFER_MS = 1000
+
+
+class Offers:
+    def __init__(self, partitions: int, queues: Sequence[str]) -> None:
+        self.numbers = [1] * partitions
+        self._queues = queues
+        self._made: dict[int, float] = {}
+
+    def make(self, partition: int, commit: Commit) -> None:
+        self._made.setdefault(partition, time.monotonic())
+        commit.offer(self.numbers[partition], OFFER_MS, self._queues)
+
+    def close(self, partition: int) -> float:
+        """Move on to the next number. Returns when this one was first offered."""
+        self.numbers[partition] += 1
+        return self._made.pop(partition, 0.0)

@@ -1,0 +1,137 @@
+-- Acting on a run from outside: signals, cancels and resumes.
+
+function verbs.signal(letter)
+  local run = get_run(letter[2])
+  if not run then return 'missing' end
+  if FINISHED[run.phase] then return 'finished', run.phase end
+  if batch.full and is_client(letter[3]) then return 'full' end
+  deliver(get_actor(run.actor), 'signal', run.id, head('', letter[4]), letter[5])
+  return 'ok'
+end
+
+-- Takes the actor from its owner, which learns of it by a hint or at its next commit.
+local function revoke(actor)
+  if actor.fence then hint_owner(actor, {'check', actor.address}) end
+  unqueue(actor)
+end
+
+local function mail_head(run, name) return head(format('%d', run.mail or 0), name) end
+
+-- Ends a run without its code. Its owner, if it may be executing the run, is fenced out.
+local function abort(actor, run)
+  local current = actor.active == run.id or is_task(actor.address)
+  if current then
+    revoke(actor)
+    set(actor, 'crashes', nil)
+  end
+  if not run.mail then call('ZREM', P .. 'timers', 'd' .. run.id) end
+  set(run, 'again', nil)
+  local seq = append(actor, 'end', run.id, mail_head(run, 'cancelled'), '')
+  if actor.fence then hint_owner(actor, {'check', actor.address}) end
+  finish(actor, run, seq, 'cancelled', '')
+  -- An actor that stood in line for this run's queue must not go on waiting for a worker of it.
+  local unowned = not current and not actor.active and not actor.fence and run.mail
+  if unowned and (actor.waiting == 0 or run.queue == actor.queue) then
+    unqueue(actor)
+    set(actor, 'queue', 'default')
+  end
+  if (current or unowned) and actor.waiting > 0 then enqueue(actor) end
+end
+
+local function children(run) return call('ZRANGE', P .. 'k:' .. run.id, 0, -1) end
+
+local function sweep(run, force)
+  for _, child in ipairs(children(run)) do post({'cancel', child, '', force, run.id}) end
+end
+
+function effects.sweep(_, at) sweep(get_run(ARGV[at]), ARGV[at + 1]) end
+
+-- Whether what happens to `parent` extends to this run.
+local function belongs(run, parent)
+  return run.parent == parent and is_task(run.actor) and run.bond ~= 'detached'
+end
+
+function verbs.cancel(letter)
+  local run, how, parent = get_run(letter[2]), letter[4], letter[5]
+  if not run then return 'missing' end
+  -- A supervisor stops its children itself, in order, unless it cannot: then `how` is 'all'.
+  if parent ~= '' and (not belongs(run, parent) or (run.bond and how == '')) then return 'ok' end
+  local force = how == 'force' and how or ''
+  if FINISHED[run.phase] then
+    if parent ~= '' then sweep(run, how) end
+    return 'ok'
+  end
+  set(run, 'again', nil)
+  if run.cancelling and force == '' and run.phase ~= 'parked' then return 'ok' end
+  set(run, 'cancelling', parent ~= '' and 'swept' or 'asked')
+  local actor = get_actor(run.actor)
+  local current = actor.active == run.id
+  -- An owner starts a run before it says so, so only an actor without one is sure not to have.
+  local unstarted = not current and (not run.mail or not actor.fence)
+  if unstarted or run.phase == 'parked' or (force ~= '' and (current or is_task(run.actor))) then
+    abort(actor, run)
+    sweep(run, force == '' and 'all' or force)
+  else
+    deliver(actor, 'cancel', run.id, mail_head(run, force), '')
+  end
+  return 'ok'
+end
+
+-- Why a finished run cannot carry on from its records, if it cannot.
+local function resume_refusal(actor, run)
+  if run.spent then return 'compensated' end
+  if run.began and (actor.changed_at or 0) > run.began then return 'stale' end
+end
+
+local function requeue(actor, run, how, keep_delay)
+  if keep_delay and not run.mail and (run.due or 0) > NOW then
+    set(run, 'deferred', how)
+    set(run, 'note', 'its delay')
+    set_timer('d' .. run.id, run.due)
+  else
+    post_mail(actor, run, 'resume', head(format('%d', run.origin), how), '')
+  end
+  set(run, 'phase', 'queued')
+  for _, field in ipairs({'ended', 'ended_at', 'spent', 'cancelling', 'again', 'result'}) do set(run, field, nil) end
+  if how == 'fresh' then set(run, 'began', nil) end
+end
+later.requeue = requeue
+
+-- Resumes a run for its parent, if it can be. One that has not `finished` is ending just now.
+function later.revive(actor, run, finished)
+  if resume_refusal(actor, run) then return false end
+  if not finished then later.settle_all(run) end
+  requeue(actor, run, 'park', finished)
+  return true
+end
+
+local function unpark(actor, run, how)
+  set(actor, 'parked', nil)
+  set(actor, 'crashes', nil)
+  set(run, 'note', nil)
+  if how == 'fresh' then
+    revoke(actor)
+    set(actor, 'active', nil)
+    set(actor, 'waiting', actor.waiting - 1)
+    append(actor, 'end', run.id, mail_head(run, 'cancelled'), '')
+    later.settle_all(run)
+    requeue(actor, run, how)
+  else
+    set(run, 'phase', 'queued')
+    deliver(actor, 'unpark', run.id, head('', how), '')
+  end
+  return 'ok'
+end
+
+function verbs.resume(letter)
+  local run, how = get_run(letter[2]), letter[4]
+  if not run then return 'missing' end
+  local actor = get_actor(run.actor)
+  if run.phase == 'parked' then return unpark(actor, run, how) end
+  if run.phase ~= 'failed' and run.phase ~= 'cancelled' then return 'unresumable', run.phase end
+  if not actor or not run.ended then return 'expired' end
+  local refusal = how ~= 'fresh' and resume_refusal(actor, run)
+  if refusal then return refusal end
+  requeue(actor, run, how)
+  return 'ok'
+end
