@@ -1,8 +1,9 @@
 """Reading a stream as events: the past, and then the live tail, with no gap or repeat."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Container
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Container, Iterator
+from contextlib import aclosing, contextmanager
+from functools import partial
 from typing import Any
 
 from perdure_actors.messages import refusal
@@ -20,7 +21,8 @@ REREAD_SECONDS = 10.0
 # Replay's own bookkeeping.
 _HIDDEN = frozenset({kinds.MARK, kinds.ALIAS, kinds.BEGUN})
 
-_unsent: dict[tuple[Store, str, int], asyncio.Task[reading.Slice | None]] = {}
+_unsent: dict[tuple[Store, str, int], list[asyncio.Future[reading.Slice | None]]] = {}
+_reads: set[asyncio.Task[reading.Slice | None]] = set()
 
 
 def event_of(entry: Entry, vault: Vault, only: Container[str] | None = None) -> Event | None:
@@ -60,7 +62,7 @@ async def follow(
     if type(after) is not int or after < 0:
         raise InvalidArguments(f"after is {after!r}. Give the number of an event, or 0.")
     incarnation = None
-    with reading.following(store, address) as grown:
+    with reading.following(store, address) as grown, _rereading(grown):
         while True:
             grown.clear()
             found = await _shared_read(store, address, after)
@@ -76,11 +78,25 @@ async def follow(
                 for entry in found.page.entries:
                     yield entry
             if after >= top:
-                reread = asyncio.get_running_loop().call_later(REREAD_SECONDS, grown.set)
-                try:
-                    await grown.wait()
-                finally:
-                    reread.cancel()
+                await grown.wait()
+
+
+@contextmanager
+def _rereading(grown: asyncio.Event) -> Iterator[None]:
+    """One timer for a follower's life: one for each wait is costly in a crowd."""
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def ring() -> None:
+        nonlocal timer
+        timer = loop.call_later(REREAD_SECONDS, ring)
+        grown.set()
+
+    timer = loop.call_later(REREAD_SECONDS, ring)
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _shared_read(store: Store, address: str, after: int) -> Awaitable[reading.Slice | None]:
@@ -93,10 +109,24 @@ def _shared_read(store: Store, address: str, after: int) -> Awaitable[reading.Sl
         return await reading.read(store, address, after, follow=True, patient=True)
 
     if place not in _unsent:
-        _unsent[place] = asyncio.create_task(read())
-        # If all its followers have left, its failure is nobody's to log.
-        _unsent[place].add_done_callback(lambda task: task.cancelled() or task.exception())
-    return asyncio.shield(_unsent[place])
+        _unsent[place] = []
+        _reads.add(task := asyncio.create_task(read()))
+        task.add_done_callback(partial(_share, _unsent[place]))
+    # Plain futures, since a shield for each follower keeps the collector busy.
+    _unsent[place].append(follower := asyncio.get_running_loop().create_future())
+    return follower
+
+
+def _share(followers: list[asyncio.Future[Any]], task: asyncio.Task[Any]) -> None:
+    _reads.discard(task)
+    error = None if task.cancelled() else task.exception()
+    for follower in followers:
+        if follower.done() or task.cancelled():
+            follower.cancel()
+        elif error is not None:
+            follower.set_exception(error)
+        else:
+            follower.set_result(task.result())
 
 
 def _out_of_reach(address: str, after: int, trimmed: int) -> HistoryTrimmed:
