@@ -109,7 +109,7 @@ class Client:
     async def _post(self, run_id: str, letter: Letter) -> None:
         store = self.store
         reply = await store.request(
-            store.partition_of(run_id), "letter", *letter, size=_size(letter)
+            store.partition_of(run_id), "letter", *letter, size=letters.size(letter)
         )
         if reply != b"ok":
             raise self._error(run_id, reply)
@@ -118,7 +118,7 @@ class Client:
         store = self.store
         partition, patient = store.partition_of(run_id), False
         while True:
-            watch = _Watch("letter", letter, patient, _size(letter))
+            watch = _Watch("letter", letter, patient, letters.size(letter))
             watches = self._watches.setdefault(run_id, [])
             watches.append(watch)
             try:
@@ -196,8 +196,3 @@ class Client:
                 f"{name}, and check that no other app is named {self.registry.name}."
             )
         return None
-
-
-def _size(letter: Letter) -> int:
-    payload = letter[5] if letter[0] == "send" else letter[-1]
-    return len(payload) if type(payload) is bytes else 0

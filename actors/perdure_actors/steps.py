@@ -26,9 +26,9 @@ R = TypeVar("R")
 class StepInfo:
     """The attempt in progress. This class itself serves a step that runs outside any handler."""
 
-    attempt: int = 1
-
     def __init__(self) -> None:
+        #: Counts from 1.
+        self.attempt = 1
         self._key = random_id()
 
     @property

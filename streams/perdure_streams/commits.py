@@ -72,7 +72,7 @@ class Commit:
         self._add("disarm", run, key)
 
     def post(self, letter: Letter) -> None:
-        self.size += sum(len(part) for part in letter if type(part) is bytes)
+        self.size += letters.size(letter)
         self._add("post", *letter)
 
     def adopt(self, run: str, child: str) -> None:

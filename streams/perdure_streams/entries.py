@@ -5,6 +5,7 @@ msgpack head of `[key, name, info]`, and `p` a payload that has been through the
 hold only what is public. docs/format.md says what each kind keeps in them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -68,17 +69,9 @@ class Entry:
     seq: int = 0  # the event cursor; like `time`, 0 until the entry is committed
     time: int = 0
 
-    def head(self) -> bytes:
-        return pack_head((self.key, self.name, self.info))
-
-
-def pack_head(value: Any) -> bytes:
-    packed: bytes = _packer.pack(value)
-    return packed
-
 
 # Packing plain lists never leaves C, so threads cannot interleave in one packer.
-_packer = msgpack.Packer()
+pack_head: Callable[[Any], bytes] = msgpack.Packer().pack
 
 
 def decode(

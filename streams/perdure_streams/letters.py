@@ -77,6 +77,12 @@ def answer(ticket: str, payload: bytes) -> Letter:
     return ("reply", ticket_run(ticket), NO_REPLY, ticket, "done", payload)
 
 
+def size(letter: Letter) -> int:
+    """That of its payload, if it has one."""
+    payload = letter[5] if letter[0] == "send" else letter[-1]
+    return len(payload) if type(payload) is bytes else 0
+
+
 def encode(letter: Letter) -> bytes:
     """The stored form of a letter. Lua's msgpack has one type for text and bytes."""
     packed: bytes = msgpack.packb(letter, use_bin_type=False)

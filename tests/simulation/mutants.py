@@ -53,6 +53,12 @@ MUTANTS = (
         "again or",
     ),
     Mutant(
+        "a lease whose hint was missed is not asked after",
+        LUA + "claims.lua",
+        "handed or 0}",
+        "0}",
+    ),
+    Mutant(
         "a letter that is relayed twice is accepted twice",
         LUA + "outbox.lua",
         "if number <= last then return 'ok' end",

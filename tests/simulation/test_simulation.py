@@ -59,4 +59,6 @@ def test_the_simulations_commands_answer_as_a_real_servers_do():
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_every_planted_bug_is_caught():
-    assert sum(line.startswith("caught") for line in run("tests.simulation.mutants")) == 5
+    assert sum(line.startswith("caught") for line in run("tests.simulation.mutants")) == len(
+        mutants.MUTANTS
+    )

@@ -16,6 +16,7 @@ issued: written into a commit, or handed out as a step to run.
 """
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import Callable
 from heapq import heappop, heappush
@@ -111,10 +112,10 @@ class Replay:
                     loop.run_until_idle()
             elif not (self._unclaimed and self._reconcile(commit)):
                 break
-        while root.done() and self._unclaimed and self._reconcile(commit):
+        while self._unclaimed and root.done() and self._reconcile(commit):
             pass
         self.replaying = False
-        if self.divergence is None:
+        if self.divergence is None and (self._held or self._after):
             self._issue(commit, root.done() or loop.fault is not None)
 
     def close(self) -> None:
@@ -149,7 +150,8 @@ class Replay:
             call.open, call.settled_at = False, len(self._calls)
             if not call.cancelled:
                 self._stop_waiting(call)
-                self.unwinding.delivered(call, entry)
+                if kind == kinds.FIRED:
+                    self.unwinding.fired(call)
                 if type(call.waiter) is Timer:
                     self.loop.fire(call.waiter)
                 elif call.waiter is not None and not call.waiter.done():
@@ -198,7 +200,8 @@ class Replay:
         count = self._counts[identity] = self._counts.get(identity, 0) + 1
         key = f"{identity}.{count}"
         call = calls[key] = Call(key, name, len(calls))
-        self.unwinding.called(call)
+        if (error := sys.exception()) is not None:
+            self.unwinding.called(call, error)
         journal = self.journal
         if (outcome := journal.outcomes.get(key)) is not None:
             call.recorded = True

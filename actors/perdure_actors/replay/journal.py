@@ -117,6 +117,10 @@ class Journal:
             case kinds.CONTINUE:
                 self._continue(entry)
 
+    @property
+    def cancelled(self) -> bool:
+        return bool(self.interrupts) and any(e.kind == kinds.CANCEL for e in self.interrupts)
+
     def alias(self, old: str, new: str) -> None:
         """Let the call with a new key have the records of an old one, and its answer to come."""
         self._aliases[old] = new

@@ -19,6 +19,8 @@ ENTRY_BYTES = 128  # what an entry costs to load, besides its payload
 SNAPSHOT_BYTES = 16 * 1024
 STRETCH_GAP = 256  # to read through fewer entries than this is cheaper than to skip them
 
+_NOT_RECORDS = frozenset({kinds.RESUME, kinds.DELAYED, kinds.TAKEOVER})
+
 #: A change of state, as it is stored: the version, whether it is the whole state, and its payload.
 StoredPatch = list[Any]
 
@@ -56,7 +58,9 @@ class Ledger:
             seq = entry.seq
             if seq <= self.seen:
                 continue
-            if seq != self.mail_through + 1 or not self._collect(entry):
+            if seq == self.mail_through + 1 and entry.kind not in kinds.MAIL:
+                self.mail_through = seq
+            elif seq != self.mail_through + 1 or not self._collect(entry):
                 if seq > self.seen + 1:  # what a scan skips is mail
                     _cover(self._unread, self.seen + 1, seq - 1)
                 if entry.kind in kinds.MAIL:
@@ -125,7 +129,7 @@ class Ledger:
             self._apply(entry.info)  # new defaults or a migration, which no run's outcome undoes
         elif kind == kinds.CHUNK and entry.key in self._streamed:
             pass  # one chunk is enough to tell that a step has streamed
-        elif kind not in (kinds.RESUME, kinds.DELAYED, kinds.TAKEOVER):
+        elif kind not in _NOT_RECORDS:
             self.records.setdefault(entry.run, []).append(entry)
             if kind == kinds.CANCEL:
                 self.cancels.append(entry)
@@ -138,7 +142,7 @@ class Ledger:
             self.overtaken = True
         self._close(mail)
         # What a run commits as it goes is folded in only now: its replay starts from before it.
-        patches = [record.info for record in records if record.kind == kinds.STATE]
+        patches = [r.info for r in records if r.kind == kinds.STATE] if records else []
         if end.info and end.info[0]:
             patches.append(end.info[0])
         for patch in patches:

@@ -9,7 +9,7 @@ import threading
 from asyncio import events
 from collections import deque
 from collections.abc import Callable
-from contextvars import Context
+from contextvars import Context, copy_context
 from time import monotonic
 from typing import Any, NoReturn, Protocol
 
@@ -29,6 +29,17 @@ _SUBMIT = "WorkerThreadPool.submit"
 class Timer(asyncio.TimerHandle):
     __slots__ = ("call",)
     call: Any
+
+
+class _Soon(asyncio.Handle):
+    """Unlike its base it does not ask for `get_debug`, which here is slow."""
+
+    __slots__ = ()
+
+    def __init__(self, callback: Any, args: Any, loop: "Loop", context: Context | None) -> None:
+        self._callback, self._args, self._loop = callback, args, loop
+        self._context = copy_context() if context is None else context
+        self._cancelled, self._repr, self._source_traceback = False, None, None
 
 
 class Timers(Protocol):
@@ -55,6 +66,10 @@ class _Task(asyncio.Task[Any]):
         return self.number
 
 
+def _nothing() -> None:
+    pass
+
+
 def _refusing(what: str) -> Any:
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise refusal(what)
@@ -71,7 +86,7 @@ class Loop(guards.Guarded, asyncio.AbstractEventLoop):
         #: What went wrong outside any task. It fails the run.
         self.fault: BaseException | None = None
         #: Called, in another thread, when that thread has caused a fault.
-        self.on_fault: Callable[[], object] = lambda: None
+        self.on_fault: Callable[[], object] = _nothing
         #: The context of the run's handler.
         self.variables = Context()
         self._timers = timers
@@ -80,10 +95,13 @@ class Loop(guards.Guarded, asyncio.AbstractEventLoop):
         self._count = 0
         self._prune_at = 64
         self._thread = threading.get_ident()
+        self._host: tuple[Any, Any] | None = None
 
     def run_until_idle(self) -> None:
         """Call this from a plain callback: from Python 3.14 a thread has one current task."""
-        outer, hooks = events._get_running_loop(), sys.get_asyncgen_hooks()
+        if self._host is None:
+            self._host = events._get_running_loop(), sys.get_asyncgen_hooks()
+        outer, hooks = self._host
         events._set_running_loop(self)
         sys.set_asyncgen_hooks(None, self._finalize_generator)
         try:
@@ -95,44 +113,48 @@ class Loop(guards.Guarded, asyncio.AbstractEventLoop):
             events._set_running_loop(outer)
 
     def _run_passes(self) -> None:
-        ready, spins = self.ready, 0
-        for _ in range(PASSES):
-            for _ in range(len(ready)):
-                handle = ready.popleft()
-                if not handle._cancelled:
-                    began = monotonic()
-                    handle._run()
-                    if (took := monotonic() - began) > guards.STALL_SECONDS:
-                        handle._context.run(guards.report_stall, took)  # type: ignore[attr-defined]
-            if not ready:
-                return
-            spins = spins + 1 if all(map(_is_anyio_cancelling, ready)) else 0
-            if spins >= ANYIO_PASSES:
-                return
+        ready, now = self.ready, monotonic()
+        left, passes, spins = len(ready), 1, 0
+        while ready:
+            if not left:
+                spins = spins + 1 if all(map(_is_anyio_cancelling, ready)) else 0
+                if spins >= ANYIO_PASSES or passes >= PASSES:
+                    return
+                left, passes = len(ready), passes + 1
+            left -= 1
+            handle = ready.popleft()
+            if not handle._cancelled:
+                handle._run()
+                began, now = now, monotonic()
+                if now - began > guards.STALL_SECONDS:
+                    handle._context.run(guards.report_stall, now - began)  # type: ignore[attr-defined]
 
     def shut(self) -> None:
         """Unwind every task that is left. Its timers no longer fire."""
         self.closed = True
-        for _ in range(CLOSING_ROUNDS):
-            left = [task for task in self._tasks if not task.done()]
-            if not left:
-                break
-            for task in left:
-                task.cancel()
-            self.run_until_idle()
-        else:
-            # It swallows every cancellation. Left to the collector, it would wake outside any
-            # run, where a step just runs.
-            _immortal.extend(left)
+        if not all(map(_Task.done, self._tasks)):
+            self._cancel_all()
         self._tasks.clear()
         del self._timers, self.variables
         self.ready.clear()
+
+    def _cancel_all(self) -> None:
+        for _ in range(CLOSING_ROUNDS):
+            left = [task for task in self._tasks if not task.done()]
+            if not left:
+                return
+            for task in left:
+                task.cancel()
+            self.run_until_idle()
+        # It swallows every cancellation. Left to the collector, it would wake outside any run,
+        # where a step just runs.
+        _immortal.extend(left)
 
     def time(self) -> float:
         return self.clock
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:
-        handle = asyncio.Handle(callback, args, self, context)
+        handle = _Soon(callback, args, self, context)
         self.ready.append(handle)
         return handle
 
@@ -179,14 +201,15 @@ class Loop(guards.Guarded, asyncio.AbstractEventLoop):
         future.number = self._count = self._count + 1
         return future
 
-    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+    def create_task(
+        self, coro: Any, *, name: object = None, context: Context | None = None, **options: Any
+    ) -> asyncio.Task[Any]:
         task = _Task.__new__(_Task)
         task.number = self._count = self._count + 1
-        if options.get("eager_start", False) is None:
+        if options and options.get("eager_start", False) is None:
             del options["eager_start"]
-        if options.get("name") is None:
-            options["name"] = "Task-" + str(task.number)
-        _Task.__init__(task, coro, loop=self, **options)
+        name = f"Task-{task.number}" if name is None else str(name)
+        _Task.__init__(task, coro, loop=self, name=name, context=context, **options)
         self._tasks[task] = None
         if len(self._tasks) > self._prune_at:
             self._tasks = {task: None for task in self._tasks if not task.done()}

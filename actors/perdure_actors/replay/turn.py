@@ -157,11 +157,12 @@ class Turn:
         replay, keeper = self.replay, self._keeper
         error = replay.loop.fault or self._error
         replay.loop.shut()
-        asked_to_cancel = any(entry.kind == kinds.CANCEL for entry in replay.journal.interrupts)
-        if isinstance(error, Continued) and not asked_to_cancel:
+        if isinstance(error, Continued) and not replay.journal.cancelled:
             self._continue(commit, error.payload, seen)
             return True
-        if keeper is not None and self.context.commits < self._recorded_commits():
+        # An earlier execution may have committed state further on than this one got.
+        outcomes = replay.journal.outcomes
+        if keeper is not None and outcomes and f"commit.{self.context.commits + 1}" in outcomes:
             keeper.adrift = True
         if error is None:
             try:
@@ -169,15 +170,11 @@ class Turn:
                 return True
             except PerdureError as refusal:
                 error = refusal
-        stopped = isinstance(error, Continued | asyncio.CancelledError) and asked_to_cancel
+        stopped = isinstance(error, Continued | asyncio.CancelledError) and replay.journal.cancelled
         self._fail(commit, None if stopped else _explained(error), seen)
         if keeper is not None:
             keeper.rollback()
         return keeper is None or not keeper.adrift
-
-    def _recorded_commits(self) -> int:
-        outcomes, count = self.replay.journal.outcomes, self.context.commits
-        return count + 1 if f"commit.{count + 1}" in outcomes else count
 
     def _succeed(self, commit: Commit) -> None:
         name = self.definition.name

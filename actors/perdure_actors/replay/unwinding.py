@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from perdure_actors.replay.journal import SIGNAL, Journal
 from perdure_streams import entries as kinds
 from perdure_streams.commits import Commit
-from perdure_streams.entries import Entry
 
 if TYPE_CHECKING:
     from perdure_actors.steps import Step
@@ -16,22 +15,21 @@ if TYPE_CHECKING:
 class Call:
     """One durable call of a handler."""
 
-    recorded = cancelled = adopted = starts_run = False
-    #: Whether it was made in an `except` or a `finally`, with an exception on its way.
-    handling = False
-    open = True
-    #: How many calls had been made when its outcome was delivered, or it was abandoned.
-    settled_at = sys.maxsize
-    waiter: Any = None
-    #: How it is issued: written into a commit, or run as a step with the arguments in `payload`.
-    write: Callable[[Commit], object] | None = None
-    step: "Step[..., Any] | None" = None
-    payload: Any = None
-    #: Its arguments, sanitized and short.
-    shown = ""
-
     def __init__(self, key: str, name: str, index: int) -> None:
         self.key, self.name, self.index = key, name, index
+        self.recorded = self.cancelled = self.adopted = self.starts_run = False
+        #: Whether it was made in an `except` or a `finally`, with an exception on its way.
+        self.handling = False
+        self.open = True
+        #: How many calls had been made when its outcome was delivered, or it was abandoned.
+        self.settled_at = sys.maxsize
+        self.waiter: Any = None
+        #: How it is issued: written into a commit, or run as a step with `payload` as arguments.
+        self.write: Callable[[Commit], object] | None = None
+        self.step: Step[..., Any] | None = None
+        self.payload: Any = None
+        #: Its arguments, sanitized and short.
+        self.shown = ""
 
     @property
     def acts(self) -> bool:
@@ -47,16 +45,14 @@ class Unwinding:
         self._last_timer: Call | None = None
         self._timer_before: dict[int, Call | None] = {}
 
-    def called(self, call: Call) -> None:
-        error = sys.exception()
-        if error is not None:
-            call.handling = True
-            self._blame.setdefault(id(error), (error, call.index, None))
-            self._timer_before.setdefault(id(error), self._last_timer)
+    def called(self, call: Call, error: BaseException) -> None:
+        """The call was made while this exception was being handled."""
+        call.handling = True
+        self._blame.setdefault(id(error), (error, call.index, None))
+        self._timer_before.setdefault(id(error), self._last_timer)
 
-    def delivered(self, call: Call, entry: Entry) -> None:
-        if entry.kind == kinds.FIRED:
-            self._last_timer = call
+    def fired(self, timer: Call) -> None:
+        self._last_timer = timer
 
     def raising(self, error: BaseException, key: str, position: int) -> BaseException:
         """This exception stands for the record with this key."""

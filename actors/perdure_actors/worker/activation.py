@@ -5,7 +5,7 @@ import logging
 import time
 from typing import TYPE_CHECKING
 
-from perdure_actors.worker.feed import Feed
+from perdure_actors.worker.feed import Feed, Owner
 from perdure_actors.worker.in_flight import InFlight
 from perdure_actors.worker.slots import Seat, weight_for
 from perdure_actors.worker.turns import Turns
@@ -28,12 +28,12 @@ CROWD, CROWDED_DIVISOR = 512, 10
 TENURE_LINGERS = 3
 
 
-class Activation:
+class Activation(Owner):
     def __init__(self, worker: "Worker", partition: int, lease: Lease) -> None:
         self.worker, self.lease = worker, lease._replace(loaded=[])
         self.feed = Feed(worker.store, partition, lease, self)
-        self.seat = Seat(worker.slots, weight_for(lease.crashes, worker.slots.size), self.wake)
-        self.attempts = InFlight(self)
+        self.seat = Seat(worker.slots, weight_for(lease.crashes, worker.slots.size))
+        self.attempts = InFlight()
         #: Steps wait for this commit: it holds something that their arguments may depend on.
         self.barrier = 0
         self.scheduled = False
@@ -47,6 +47,10 @@ class Activation:
         if not self.scheduled:
             self.scheduled = True
             self.worker.schedule(self)
+
+    def sit(self) -> bool:
+        """Whether it has a seat. If not, it is woken when it gets one."""
+        return self.seat.held or self.seat.take(self.wake)
 
     def wake_from_thread(self) -> None:
         self.worker.loop.call_soon_threadsafe(self.wake)
@@ -100,7 +104,7 @@ class Activation:
                 self.release(again=self.turns.has_work)
             return
         if attempts.unseated:
-            if self.seat.take():
+            if self.sit():
                 attempts.seated()
                 return
         elif (
@@ -182,5 +186,7 @@ class Activation:
             self._timer.cancel()
         self.turns.drop()
         self.worker.forget(self, fenced)
+        if not fenced:
+            self.turns.detach()
         if not self.attempts.running:
             self.seat.leave()

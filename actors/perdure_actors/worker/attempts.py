@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from contextvars import copy_context
 from functools import partial
@@ -23,7 +23,8 @@ from perdure_streams.entries import Entry
 from perdure_streams.errors import PerdureError
 
 if TYPE_CHECKING:
-    from perdure_actors.worker.in_flight import InFlight
+    from perdure_actors.worker.activation import Activation
+    from perdure_actors.worker.worker import Worker
 
 # How often a step with no retry policy may ask to be tried again.
 UNPLANNED_ATTEMPTS = 25
@@ -33,20 +34,20 @@ MEMORY_WAIT_SECONDS = 0.5
 class Attempt(StepInfo):
     """One call of a step, through all its attempts. Gates and observers are given this."""
 
-    #: Whether the body of the current attempt has begun.
-    started = False
-    _reports: Reports | None = None
-    _entered = _recorded = _stopped = _in_thread = False
-
-    def __init__(self, attempts: "InFlight", turn: Turn, call: Call) -> None:
+    def __init__(self, activation: "Activation", turn: Turn, call: Call) -> None:
         assert call.step is not None
         self.step, self.call, self.run = call.step, call, turn.info
         #: The step's own copies of its arguments.
         self.args, self.kwargs = call.payload
-        self._attempts, self._turn, self._activation = attempts, turn, attempts.activation
-        self.worker = self._activation.worker
+        self._attempts, self._turn, self._activation = activation.attempts, turn, activation
+        self.worker: Worker = activation.worker
+        self.attempt: int = 1
         self._began = 0
-        attempts.starting += 1
+        #: Whether the body of the current attempt has begun.
+        self.started = False
+        self._reports: Reports | None = None
+        self._entered = self._recorded = self._stopped = self._in_thread = self._streamed = False
+        activation.attempts.starting += 1
         self._task: asyncio.Task[None] | None = self.worker.start_step(self)
 
     @property
@@ -86,8 +87,10 @@ class Attempt(StepInfo):
         running_step.set(self)
         self._entered = True
         try:
-            if not self._stopped:
-                await self._attempt_until_recorded()
+            going = not self._stopped and self._pick_up()
+            while going:
+                error = await self._attempt_once()
+                going = error is not None and self._fail(error)
         except asyncio.CancelledError:
             if not self._stopped and not self.worker.draining:
                 self._record(False, RuntimeError(f"The step {self.step.name} cancelled itself."))
@@ -98,36 +101,39 @@ class Attempt(StepInfo):
             self._attempts.finished(self)
             self._activation.step_ended(self._recorded and not self._stopped)
 
-    async def _attempt_until_recorded(self) -> None:
+    def _pick_up(self) -> bool:
+        """Go on from where earlier owners left the call. Returns whether to attempt it."""
         journal, key = self._turn.replay.journal, self.call.key
         if key in journal.issued:
             self._record(False, self._unknown("its worker stopped while it ran"))
-            return
-        if (retry := journal.retries.get(key)) is not None:
-            self.attempt = retry.info[2] + 1
-        streamed = key in journal.streamed
-        while True:
-            if self.attempt > 1:
-                await self._wait(self._side_key("retry"), f"another attempt at {self.step.name}")
-            if streamed:
-                self.commit.append(self.entry(kinds.RESET))
-            error = await self._attempt_once()
-            if error is None or self._recorded or self._stopped:
-                return
-            delay = self._retry_delay(error)
-            if delay is None:
-                self._record(False, error)
-                return
-            self._record(False, error, delay)
-            streamed = self._reports is not None and self._reports.streamed
-            self._reports = None
-            self.args, self.kwargs = self.step.signature.copy(*self.call.payload)
+            return False
+        if key in journal.retries:
+            self.attempt = journal.retries[key].info[2] + 1
+        self._streamed = key in journal.streamed
+        return True
+
+    def _fail(self, error: Exception) -> bool:
+        """Record an attempt's error. Returns whether to make another."""
+        if self._recorded or self._stopped:
+            return False
+        delay = self._retry_delay(error)
+        self._record(False, error, delay)
+        if delay is None:
+            return False
+        self._streamed = self._reports is not None and self._reports.streamed
+        self._reports = None
+        self.args, self.kwargs = self.step.signature.copy(*self.call.payload)
+        return True
 
     async def _attempt_once(self) -> Exception | None:
         """Records success, and a gate's refusal. Returns any other error."""
         step, admitted, self.started = self.step, False, False
-        if step.retry is not None and self.attempt == 1:
+        if self.attempt > 1:
+            await self._wait(self._side_key("retry"), f"another attempt at {step.name}")
+        elif step.retry is not None:
             self.args, self.kwargs = step.signature.copy(self.args, self.kwargs)
+        if self._streamed:
+            self.commit.append(self.entry(kinds.RESET))
         held = []
         for gate in self.worker.gates if step.limit is None else (step.limit, *self.worker.gates):
             if (hold := gate.around(self)) is not None:
@@ -135,13 +141,13 @@ class Attempt(StepInfo):
         try:
             if not held:
                 admitted = True
-                await self._execute(False)
+                await self._execute()
             else:
                 async with AsyncExitStack() as stack:
                     for hold in held:
                         await stack.enter_async_context(hold)
                     admitted = True
-                    await self._execute(step.limit is not None)
+                    await self._execute()
         except Exception as error:
             if admitted:
                 return error
@@ -151,22 +157,28 @@ class Attempt(StepInfo):
         return None
 
     async def cleared(self) -> None:
-        """Wait until the body may start: a seat, a sure lease, and all it depends on durable."""
+        """Wait until the body may start."""
+        while (obstacle := self._obstacle()) is not None:
+            await obstacle
+
+    def _obstacle(self) -> Awaitable[object] | None:
+        """The body needs a seat, a sure lease, and all that it depends on to be durable."""
         activation, worker = self._activation, self.worker
         feed = activation.feed
-        while True:
-            if worker.draining or not activation.seat.held:
-                await self._step_aside(self._attempts.unseated.append)
-            elif feed.answered_to < activation.barrier:
-                await feed.durable(activation.barrier)
-            elif feed.pipe.memory_full:
-                await asyncio.sleep(MEMORY_WAIT_SECONDS)
-                await feed.durable(feed.building)
-            elif time.monotonic() - feed.confirmed > worker.lease / 2:
-                # A worker that was frozen may have lost the actor, and the step been run since.
-                await feed.durable(feed.building)
-            else:
-                return
+        if worker.draining or not activation.seat.held:
+            return self._step_aside(self._attempts.unseated.append)
+        if feed.answered_to < activation.barrier:
+            return feed.durable(activation.barrier)
+        if feed.pipe.memory_full:
+            return self._look_again_later()
+        if time.monotonic() - feed.confirmed > worker.lease / 2:
+            # A worker that was frozen may have lost the actor, and the step been run since.
+            return feed.durable(feed.building)
+        return None
+
+    async def _look_again_later(self) -> None:
+        await asyncio.sleep(MEMORY_WAIT_SECONDS)
+        await self._activation.feed.durable(self._activation.feed.building)
 
     async def _step_aside(self, register: Any) -> Any:
         """Stop counting as starting until woken. Whoever wakes it counts it again."""
@@ -180,41 +192,40 @@ class Attempt(StepInfo):
             if waiter.cancelled():
                 self._attempts.starting += 1
 
-    async def _execute(self, gated: bool) -> None:
+    async def _execute(self) -> None:
         step, attempts, feed = self.step, self._attempts, self._activation.feed
-        await self.cleared()
+        while (obstacle := self._obstacle()) is not None:
+            await obstacle
         attempts.running += 1
         try:
             self._began = max(feed.pipe.now(), self._turn.replay.time)  # the estimate may lag
             if step.at_most_once:
                 self.commit.append(self.entry(kinds.BEGUN, [None, self.call.shown]))
                 await feed.durable(feed.building)
-            observers = self.worker.watchers
-            if observers:
-                with ExitStack() as stack:
-                    for observer in observers:
-                        if (scope := observer.attempting(self)) is not None:
-                            stack.enter_context(scope)
-                    await self._body(gated)
+            if self.worker.watchers:
+                await self._watched()
             else:
-                await self._body(gated)
+                self._record(True, await self._body())
         finally:
             attempts.running -= 1
             if self._reports is not None:
                 self._reports.close()
 
-    async def _body(self, gated: bool) -> None:
+    async def _watched(self) -> None:
+        with ExitStack() as stack:
+            for observer in self.worker.watchers:
+                if (scope := observer.attempting(self)) is not None:
+                    stack.enter_context(scope)
+            self._record(True, await self._body())
+
+    def _body(self) -> Awaitable[Any]:
         step = self.step
         fn = self.worker.stand_ins.get(step, step.fn)
         if not (step.is_async if fn is step.fn else inspect.iscoroutinefunction(fn)):
-            value = await self._in_a_thread(fn, gated)
-            if inspect.isawaitable(value):  # a plain wrapper around an async function
-                value = await self._timed(value)
-        else:
-            self.started = True
-            body = fn(*self.args, **self.kwargs)
-            value = await (body if step.timeout is None else self._timed(body))
-        self._record(True, value)
+            return self._in_a_thread(fn)
+        self.started = True
+        body: Awaitable[Any] = fn(*self.args, **self.kwargs)
+        return body if step.timeout is None else self._timed(body)
 
     async def _timed(self, body: Any) -> Any:
         scope = asyncio.timeout(self.step.timeout)
@@ -226,9 +237,9 @@ class Attempt(StepInfo):
                 raise self._timeout() from None
             raise
 
-    async def _in_a_thread(self, fn: Any, gated: bool) -> Any:
+    async def _in_a_thread(self, fn: Any) -> Any:
         """A thread cannot be interrupted, so this lasts as long as it does, timeout or not."""
-        self._in_thread = True
+        self._in_thread, gated = True, self.step.limit is not None
         self._attempts.holding += gated
         try:
             work = partial(copy_context().run, self._call_in_thread, fn)
@@ -247,7 +258,8 @@ class Attempt(StepInfo):
             self._attempts.holding -= gated
         if raised is not None:
             raise raised
-        return value
+        # It may be a plain wrapper around an async function.
+        return await self._timed(value) if inspect.isawaitable(value) else value
 
     def _call_in_thread(self, fn: Any) -> Any:
         # It may have been cancelled while it waited for a thread.

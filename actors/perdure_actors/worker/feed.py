@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any
 
 from perdure_actors.replay.ledger import Ledger
 from perdure_streams.commits import Commit
@@ -21,7 +21,9 @@ log = logging.getLogger("perdure")
 _by_seq = attrgetter("seq")
 
 
-class Owner(Protocol):
+class Owner:
+    """What a feed reports to. This class itself serves a feed that is over."""
+
     def wake(self) -> None:
         """There is something new."""
 
@@ -31,7 +33,11 @@ class Owner(Protocol):
     def lost(self, fenced: bool) -> None:
         """The lease is over: released, or else `fenced`."""
 
-    def damaged(self, error: Unreadable) -> None: ...
+    def damaged(self, error: Unreadable) -> None:
+        """The stream cannot be read."""
+
+
+_NOBODY = Owner()
 
 
 class Feed:
@@ -86,7 +92,7 @@ class Feed:
         self.incarnation = loaded.incarnation
         self.ledger = Ledger(self._store.vault, loaded.base, loaded.snapshot)
         self._started = True
-        self._ingest(loaded.page, [])
+        self._ingest(*loaded.page)
 
     @property
     def settled(self) -> bool:
@@ -137,7 +143,7 @@ class Feed:
             return
         if self.loaded and entry.seq == self.ledger.seen + 1 and not self.pipe.replicas:
             if incarnation == self.incarnation:
-                self._ingest(Page(entry.seq, entry.seq, [entry]), [])
+                self._ingest(entry.seq, entry.seq, [entry])
         elif self._flying is not None and self.loaded and not self.pipe.replicas:
             self._top = max(self._top, entry.seq)
         else:
@@ -190,7 +196,12 @@ class Feed:
 
     def _take(self, reply: Any, last: int, own: list[Entry]) -> None:
         try:
-            self._ingest(Page(last, last, []) if type(reply) is int else Page.of(reply[1]), own)
+            if type(reply) is int:  # nobody else has appended
+                self._ingest(last, last, own)
+            else:
+                through, top, others = Page.of(reply[1])
+                entries = others + [entry for entry in own if entry.seq <= through]
+                self._ingest(through, top, sorted(entries, key=_by_seq))
         except Unreadable as error:
             self._owner.damaged(error)
         if self._waiters:
@@ -206,11 +217,7 @@ class Feed:
         else:
             self._end(True)
 
-    def _ingest(self, page: Page, own: list[Entry]) -> None:
-        through, top, entries = page
-        if own:
-            own = own if own[-1].seq <= through else [e for e in own if e.seq <= through]
-            entries = sorted(entries + own, key=_by_seq) if entries else own
+    def _ingest(self, through: int, top: int, entries: list[Entry]) -> None:
         self.ledger.extend(entries, through)
         if top > self._top:
             self._top = top
@@ -224,7 +231,8 @@ class Feed:
     def _end(self, fenced: bool) -> None:
         if not self.over:
             self.over = self.closing = True
-            self._owner.lost(fenced)
+            owner, self._owner = self._owner, _NOBODY
+            owner.lost(fenced)
 
     # The mailbox.
 

@@ -4,7 +4,6 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from perdure_actors.replay.turn import Turn
-from perdure_actors.replay.unwinding import Call
 from perdure_actors.worker.attempts import Attempt
 from perdure_streams.entries import Entry
 
@@ -15,8 +14,7 @@ if TYPE_CHECKING:
 class InFlight:
     """Each step is starting, running, waiting or unseated."""
 
-    def __init__(self, activation: "Activation") -> None:
-        self.activation = activation
+    def __init__(self) -> None:
         self.starting = self.running = 0
         #: Threads that are running under a gate.
         self.holding = 0
@@ -26,23 +24,20 @@ class InFlight:
         self.unseated: list[asyncio.Future[None]] = []
         self._live: dict[str, Attempt] = {}
 
-    def follow(self, turn: Turn) -> None:
+    def follow(self, activation: "Activation", turn: Turn) -> None:
         """Carry out the replay's commands."""
         replay = turn.replay
         for call in replay.to_stop:
             if (attempt := self._live.pop(call.key, None)) is not None:
                 attempt.stop()
             else:
-                self._give_up_holds(turn, call)
+                # It was in line at a gate when the run was unloaded, and is now cancelled.
+                for key in replay.journal.side_holds.get(call.key, ()):
+                    activation.feed.commit.pay(turn.info.id, key, True)
         for call in replay.to_start:
-            self._live[call.key] = Attempt(self, turn, call)
+            self._live[call.key] = Attempt(activation, turn, call)
         replay.to_stop.clear()
         replay.to_start.clear()
-
-    def _give_up_holds(self, turn: Turn, call: Call) -> None:
-        """The step was in line at a gate when the run was unloaded, and is now cancelled."""
-        for key in turn.replay.journal.side_holds.get(call.key, ()):
-            self.activation.feed.commit.pay(turn.info.id, key, True)
 
     def finished(self, attempt: "Attempt") -> None:
         if self._live.get(attempt.call.key) is attempt:

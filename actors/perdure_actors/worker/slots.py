@@ -17,7 +17,7 @@ def weight_for(crashes: int, slots: int) -> int:
 class Slots:
     def __init__(self, size: int, on_room: Callable[[], None]) -> None:
         self.size = self.free = size
-        self._line: deque[Seat] = deque()
+        self._line: deque[tuple[Seat, Callable[[], None]]] = deque()
         self._on_room = on_room
 
     @property
@@ -28,12 +28,12 @@ class Slots:
     def give_back(self, count: int) -> None:
         self.free += count
         line = self._line
-        while line and (not line[0].waiting or line[0].weight <= self.free):
-            seat = line.popleft()
+        while line and (not line[0][0].waiting or line[0][0].weight <= self.free):
+            seat, on_seated = line.popleft()
             if seat.waiting:
                 self.free -= seat.weight
                 seat.waiting, seat.held = False, True
-                seat.on_seated()
+                on_seated()
         if self.room:
             self._on_room()
 
@@ -41,13 +41,13 @@ class Slots:
 class Seat:
     """One actor's claim on the slots."""
 
-    __slots__ = ("_slots", "held", "on_seated", "waiting", "weight")
+    __slots__ = ("_slots", "held", "waiting", "weight")
 
-    def __init__(self, slots: Slots, weight: int, on_seated: Callable[[], None]) -> None:
-        self._slots, self.weight, self.on_seated = slots, weight, on_seated
+    def __init__(self, slots: Slots, weight: int) -> None:
+        self._slots, self.weight = slots, weight
         self.held = self.waiting = False
 
-    def take(self) -> bool:
+    def take(self, on_seated: Callable[[], None]) -> bool:
         """Take it now if there is room, or else join the line."""
         slots = self._slots
         if not self.held and not self.waiting:
@@ -56,7 +56,7 @@ class Seat:
                 self.held = True
             else:
                 self.waiting = True
-                slots._line.append(self)
+                slots._line.append((self, on_seated))
         return self.held
 
     def leave(self) -> None:

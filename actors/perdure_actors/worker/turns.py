@@ -1,6 +1,7 @@
 """Whose turn it is in an actor: taking mail, driving its run, and ending or parking that."""
 
 import time
+from collections.abc import Callable
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -73,6 +74,10 @@ class Turns:
         if turn is not None:
             self.worker.loop.call_soon(turn.unload)
 
+    def detach(self) -> None:
+        """Break the cycle that would leave each finished task and its records to the collector."""
+        del self._activation
+
     def work(self) -> None:
         """Begin, drive and end turns until there is something to wait for."""
         feed = self.feed
@@ -97,7 +102,7 @@ class Turns:
         if ledger.wants_snapshot and not self._snapshot():
             return False
         mail = ledger.next_mail()
-        if mail is None or self.worker.draining or not self._activation.seat.take():
+        if mail is None or self.worker.draining or not self._activation.sit():
             return False
         if self._activation.suspect and not self._on_trial():
             return False
@@ -136,10 +141,10 @@ class Turns:
             return []
         if self._history[0] != mail.seq:
             self._history = (mail.seq, None)
-            self.worker.store.spawn(self._fetch_history, mail)
+            self.worker.store.spawn(self._fetch_history, mail, self._activation.wake)
         return self._history[1]
 
-    async def _fetch_history(self, mail: Entry) -> None:
+    async def _fetch_history(self, mail: Entry, wake: Callable[[], None]) -> None:
         store, address = self.worker.store, self.feed.address
         entries = reading.history(store, address, int(mail.key) - 1, mail.seq - 1, patient=True)
         try:
@@ -148,7 +153,7 @@ class Turns:
             self._history = (mail.seq, [])
         except PerdureError:
             self.feed.abandon()
-        self._activation.wake()
+        wake()
 
     def _admit(self, mail: Entry, journal: Journal) -> Definition | None:
         """The code for this mail, if it is to run here and now. Otherwise this deals with it."""
@@ -158,9 +163,8 @@ class Turns:
             return None
         name, queue = journal.message.name, journal.options.get("queue", DEFAULT_QUEUE)
         definition = worker.registry.find(name)
-        cancelled = any(entry.kind == kinds.CANCEL for entry in journal.interrupts)
         crashed = self._activation.suspect and self.lease.crashes >= CRASHES_TO_PARK
-        if cancelled and (journal.parked or crashed):
+        if (journal.parked or crashed) and journal.cancelled:
             self._end_unrun(mail.run, self.feed.ledger.take_mail().seq, "all")
         elif journal.parked:
             self._activation.release()
@@ -239,13 +243,13 @@ class Turns:
             self._fed = len(records)
             if replay.side_outcomes:
                 self.attempts.wake_waiting(replay.side_outcomes)
-        if turn.forced:
+        if replay.journal.interrupts and turn.forced:
             self.drop()
             self._end_unrun(turn.info.id, turn.mail.seq, "force")
             self._activation.release(again=not self.is_task)
             return False
         if (replay.has_news or turn.unstarted) and not turn.done:
-            if not self._activation.seat.take():
+            if not self._activation.sit():
                 return False
             turn.advance(feed.commit)
             self.active_at = time.monotonic()
@@ -259,7 +263,7 @@ class Turns:
             if feed.commit or not feed.settled:
                 self._activation.barrier = feed.building
         if replay.to_start or replay.to_stop:
-            self.attempts.follow(turn)
+            self.attempts.follow(self._activation, turn)
         self._report(turn)
         return False
 
@@ -348,11 +352,7 @@ class Turns:
         reason = self.worker.store.vault.sanitizer.text(reason).encode(errors="replace").decode()
         self.feed.commit.append(Entry(kinds.PARKED, run, "", "", reason))
         self.feed.commit.park(run, reason)
-        turn = self.turn
-        cancelled = turn is not None and any(
-            e.kind == kinds.CANCEL for e in turn.replay.journal.interrupts
-        )
-        self._activation.release(again=cancelled)
+        self._activation.release(again=self.turn is not None and self.turn.replay.journal.cancelled)
 
 
 def _in_order(earlier: list[Entry], mail: Entry, records: list[Entry]) -> list[Entry]:

@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import Context
@@ -42,7 +43,7 @@ CONCURRENCY = 256
 LEASE_SECONDS = 10.0
 GRACE_SECONDS = 30.0
 SHORTEST_LEASE = 0.2
-TICKS_AT_ONCE = 64
+TICKING_SECONDS = 0.0005
 LEAVING_SECONDS = 5.0
 COMPLAINT_SECONDS = 60.0
 
@@ -88,7 +89,7 @@ class Worker:
         self.slots = Slots(concurrency, self.claims.consider)
         self.threads = Threads(max(concurrency, 32))
         self.activations: dict[str, Activation] = {}
-        self._woken: list[Activation] = []
+        self._woken: deque[Activation] = deque()
         self.steps: set[Any] = set()  # the tasks of the steps in flight
         self._variables = Context()
         self._variables.run(current.set, client)
@@ -177,7 +178,7 @@ class Worker:
         if (stale := self.activations.get(lease.address)) is not None:
             stale.feed.abandon()
         activation = self.activations[lease.address] = Activation(self, partition, lease)
-        activation.seat.take()
+        activation.sit()
         activation.feed.confirmed = confirmed
         activation.feed.start(lease.loaded)
         if doubtful:
@@ -198,10 +199,9 @@ class Worker:
 
     def _tick(self) -> None:
         # A few at a time, so that the server works on their commits while the rest are ticked.
-        woken, self._woken = self._woken[:TICKS_AT_ONCE], self._woken[TICKS_AT_ONCE:]
-        if self._woken:
-            self.loop.call_soon(self._tick, context=self._variables)
-        for activation in woken:
+        woken, deadline = self._woken, time.monotonic() + TICKING_SECONDS
+        for _ in range(len(woken)):
+            activation = woken[0]
             try:
                 activation.tick()
             except Exception as error:
@@ -209,6 +209,11 @@ class Worker:
                 log.exception("Cannot carry on with the actor %r.", activation.feed.address)
                 if not activation.feed.closing:
                     activation.damaged(Unreadable(f"Its records could not be followed: {error!r}."))
+            woken.popleft()  # only now, or `schedule` might begin a second round of ticks
+            if time.monotonic() > deadline:
+                break
+        if woken:
+            self.loop.call_soon(self._tick, context=self._variables)
 
     def start_step(self, attempt: Attempt) -> asyncio.Task[None]:
         task = self.loop.create_task(attempt.drive(), context=self._variables.copy())
