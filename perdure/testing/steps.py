@@ -116,7 +116,7 @@ class Steps(dict[AnyStep, Callable[..., Any]]):
         except TimeoutError:
             attempt = current_step()
             if flight.scope.expired() and isinstance(attempt, Attempt):
-                raise attempt._timeout() from None
+                raise attempt.timeout_error() from None
             raise
 
     def asleep(self, flight: Flight) -> bool:

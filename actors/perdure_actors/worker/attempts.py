@@ -234,7 +234,7 @@ class Attempt(StepInfo):
                 return await body
         except TimeoutError:
             if scope.expired():
-                raise self._timeout() from None
+                raise self.timeout_error() from None
             raise
 
     async def _in_a_thread(self, fn: Any) -> Any:
@@ -247,7 +247,7 @@ class Attempt(StepInfo):
             if started is not None:
                 await started
                 if not (await asyncio.wait([outcome], timeout=self.step.timeout))[0]:
-                    error = self._timeout()
+                    error = self.timeout_error()
                     if self._retry_delay(error) is None:
                         self._record(False, error)
                     await outcome
@@ -268,7 +268,7 @@ class Attempt(StepInfo):
         self.started = True
         return fn(*self.args, **self.kwargs)
 
-    def _timeout(self) -> Exception:
+    def timeout_error(self) -> Exception:
         reason = f"took longer than its timeout, {self.step.timeout:g} s"
         if self.step.at_most_once:
             return self._unknown("it " + reason)
