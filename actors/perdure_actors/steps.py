@@ -106,12 +106,12 @@ class Step(Generic[P, R]):
         if context is not None and context.in_handler:
             call: Coroutine[Any, Any, R] = context.step(self, args, kwargs)
         else:
-            call = self._just_run(args, kwargs)
+            call = self.just_run(args, kwargs)
         # The warning about a forgotten await then names the step.
         call.__qualname__ = self.name  # type: ignore[attr-defined]
         return call
 
-    async def _just_run(self, args: Any, kwargs: Any) -> Any:
+    async def just_run(self, args: Any, kwargs: Any) -> Any:
         token = running_step.set(running_step.get() or StepInfo())
         try:
             if self.is_async:

@@ -50,7 +50,7 @@ class Env:
         # A step that is called by another step, or by the test, goes through no worker.
         twin = copy.copy(step)
         twin.fn, twin.is_async = direct, True
-        self._patches.enter_context(patch.object(step, "_just_run", partial(Step._just_run, twin)))
+        self._patches.enter_context(patch.object(step, "just_run", partial(Step.just_run, twin)))
 
     def override(self, resource: Resource[R], value: R) -> None:
         """Have `resource.get()` give this value. Do it first, and the real one is never opened."""
