@@ -7,6 +7,7 @@ from perdure_actors.replay.ledger import Ledger
 from perdure_actors.status import Phase, PlanItem, Status, Usage, moment
 from perdure_actors.steps import step
 from perdure_streams.errors import HistoryTrimmed
+from perdure_streams.failures import failure_line
 from perdure_streams.store import reading
 from perdure_streams.store.reading import RunRecord
 from perdure_streams.store.store import Store
@@ -18,8 +19,7 @@ def status_of(record: RunRecord, vault: Vault) -> Status:
     phase, note = Phase(fields["phase"]), fields.get("note")
     error = note if phase is Phase.PARKED else None
     if record.failure:
-        failure = vault.open(record.failure)
-        error = f"{failure['type']}: {failure['message']}".removesuffix(": ")
+        error = failure_line(vault.open(record.failure))
     if phase is Phase.QUEUED and not note and record.active not in ("", fields["id"]):
         note = f"its turn, after the run {record.active}"
     return Status(

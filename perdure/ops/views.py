@@ -7,6 +7,7 @@ from typing import Any
 from perdure.base import BaseApp
 from perdure.ops.advice import for_operators
 from perdure_actors.status import Phase, PlanItem, Status
+from perdure_streams import failures
 from perdure_streams.sanitizer import Sanitizer
 from perdure_streams.store import reading
 from perdure_streams.vault import view
@@ -31,12 +32,8 @@ def shown(payload: bytes) -> Any:
 
 
 def failure_line(payload: bytes) -> str:
-    """The type and message of a stored exception, from its sanitized view."""
-    failure = shown(payload)
-    if not isinstance(failure, dict):
-        return str(failure)
-    line = f"{failure.get('type', 'Error')}: {failure.get('message', '…')}"
-    return for_operators(line.removesuffix(": "))
+    """The line for a stored exception, from its sanitized view."""
+    return for_operators(failures.failure_line(shown(payload)))
 
 
 def state_view(state: dict[str, Any], sanitizer: Sanitizer) -> dict[str, Any]:

@@ -6,7 +6,8 @@ attribute that is not data, such as an HTTP response, comes back as None.
 
 import dataclasses
 import traceback
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum
 from types import BuiltinFunctionType, MemberDescriptorType
@@ -24,6 +25,8 @@ _DATA_BYTES = 256 * 1024
 _DEPTH = 24
 _MEMBERS = 1000
 _NOTE = "Remote traceback:\n"
+_OWN_NOTE = "perdure: "
+_MEMBERS_IN_LINE = 3
 _TAG = "__stored__"
 # AttributeError.obj is whatever object was at hand; a group's members are set by its constructor.
 _SKIPPED = {(AttributeError, "obj"), (BaseExceptionGroup, "exceptions")}
@@ -43,6 +46,42 @@ def load_exception(plain: Any) -> BaseException:
     except Exception:
         raise Unreadable("A stored exception is damaged. Restore the data from a backup.") from None
     return exc
+
+
+def failure_line(plain: Any) -> str:
+    """`Class: message` of a stored exception, with perdure's notes and what a group holds.
+
+    It also takes a view of one, in which any part may have been cut off or masked.
+    """
+    if not isinstance(plain, dict):
+        return str(plain)
+    line = f"{plain.get('type', 'Error')}: {plain.get('message', '…')}".removesuffix(": ")
+    # A fan-out tends to fail many times in one way, which should not crowd out the other ways.
+    members = Counter(map(failure_line, _innermost(plain)))
+    if members:
+        parts = [text if n == 1 else f"{text} ({n} times)" for text, n in members.items()]
+        more = ["…"] if len(parts) > _MEMBERS_IN_LINE else []
+        line += ": " + "; ".join(parts[:_MEMBERS_IN_LINE] + more)
+    notes = (note for note in _listed(plain, "notes") if str(note).startswith(_OWN_NOTE))
+    return " ".join([line, *(f"({note})" for note in dict.fromkeys(notes))])
+
+
+def error_line(exc: BaseException) -> str:
+    """The same line for an exception that is at hand."""
+    return failure_line(_Writer().exception(exc, 0))
+
+
+def _innermost(group: dict[str, Any]) -> Iterator[Any]:
+    for member in _listed(group, "exceptions"):
+        if isinstance(member, dict) and _listed(member, "exceptions"):
+            yield from _innermost(member)
+        else:
+            yield member
+
+
+def _listed(plain: dict[str, Any], name: str) -> list[Any]:
+    items = plain.get(name)
+    return items if isinstance(items, list) else []
 
 
 def _text(make: Callable[[], str], limit: int = _TEXT_CHARS) -> str:
@@ -86,6 +125,10 @@ class _Writer:
         return plain
 
     def _details(self, exc: BaseException, plain: dict[str, Any], depth: int) -> None:
+        # First, because a stored view keeps only the beginning, and `failure_line` wants these.
+        with suppress(Exception):  # __notes__ may have been set to anything
+            if notes := [n for n in getattr(exc, "__notes__", ()) if not n.startswith(_NOTE)]:
+                plain["notes"] = self._or_none(notes, depth)
         if isinstance(exc, BaseExceptionGroup):
             members = exc.exceptions[: max(self._members, 1)] if depth < _DEPTH else ()
             self._members -= len(members)
@@ -98,9 +141,6 @@ class _Writer:
         plain["attributes"] = self._fields(_attributes(exc), depth)
         if "exceptions" not in plain:
             plain["args"] = [self._argument(arg, depth) for arg in exc.args[:100]]
-        notes = [note for note in getattr(exc, "__notes__", ()) if not note.startswith(_NOTE)]
-        if notes:
-            plain["notes"] = self._or_none(notes, depth)
         if exc.__cause__ is not None:
             plain["cause"] = self._or_none(exc.__cause__, depth)
 

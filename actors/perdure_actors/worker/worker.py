@@ -31,6 +31,7 @@ from perdure_actors.worker.slots import Slots
 from perdure_actors.worker.threads import Threads
 from perdure_streams.entries import Entry, decode
 from perdure_streams.errors import ConfigError, PerdureError, Unreadable
+from perdure_streams.failures import failure_line
 from perdure_streams.ids import check_key
 from perdure_streams.store import fleet
 from perdure_streams.store.fleet import Lease
@@ -276,8 +277,7 @@ class Worker:
 
     def log_failure(self, end: Entry, run: RunInfo | None) -> None:
         vault = self.store.vault
-        failure = vault.open(end.payload)
-        reason = vault.sanitizer.text(f"{failure['type']}: {failure['message']}")
+        reason = vault.sanitizer.text(failure_line(vault.open(end.payload)))
         log.warning(
             "The run %r of %s failed: %r", end.run, run.name if run else "a handler", reason
         )

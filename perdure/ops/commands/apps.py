@@ -14,6 +14,7 @@ import uvloop
 from perdure.app import App
 from perdure.ops.commands.errors import Refused
 from perdure_streams.errors import ConfigError
+from perdure_streams.failures import error_line
 from perdure_streams.sanitizer import Sanitizer
 from perdure_streams.store.exclusive import existing_settings
 
@@ -90,7 +91,7 @@ def _import_failure(name: str, error: BaseException) -> str:
         for frame, line in traceback.walk_tb(error.__traceback__)
         if not frame.f_globals.get("__name__", "").startswith(ours)
     ]
-    reason = Sanitizer().text(f"{type(error).__name__}: {error}")
+    reason = Sanitizer().text(error_line(error))
     return (
         f"Cannot import {name}: {reason}{places[-1] if places else ''}. "
         f"Fix that; `python -c 'import {name}'` shows the traceback."

@@ -16,6 +16,7 @@ from perdure_actors.definitions import Target
 from perdure_actors.options import Options, checked
 from perdure_streams.codec import flatten
 from perdure_streams.errors import PerdureError, Unavailable
+from perdure_streams.failures import error_line
 
 
 def spawn(
@@ -87,7 +88,7 @@ async def _result(app: App, run_id: str) -> Any:
     except Unavailable:
         raise
     except Exception as error:
-        reason = app.sanitizer.text(f"{type(error).__name__}: {error}")
+        reason = app.sanitizer.text(error_line(error))
         raise PerdureError(f"The run {run_id} has no result. {reason}") from None
     return jsonable(app.sanitizer.view(flatten(value, "the result")))
 
