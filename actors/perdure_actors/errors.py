@@ -41,6 +41,9 @@ class RunParked(PerdureError):
 class ResumeRefused(PerdureError):
     """The run cannot carry on from its records."""
 
+    #: The run that was refused. A parent that fails with its child's refusal has the child's id.
+    run_id: str | None = None
+
 
 class Incurable(PerdureError):
     """The base of errors that trying again cannot cure: no retry or restart follows them."""

@@ -102,7 +102,10 @@ def refusal(status: str, run_id: str, detail: bytes, vault: Vault) -> BaseExcept
     if status == "failed":
         return load_exception(vault.open(detail))
     kind, text = _REFUSALS[status]
-    return kind(text.format(run=run_id, detail=detail.decode(errors="replace")))
+    error = kind(text.format(run=run_id, detail=detail.decode(errors="replace")))
+    if isinstance(error, errors.ResumeRefused):
+        error.run_id = run_id
+    return error
 
 
 _FRESH = "Use resume(fresh=True) to start it over."

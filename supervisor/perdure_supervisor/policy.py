@@ -46,7 +46,7 @@ def is_incurable(error: BaseException | None) -> bool:
 
 def is_refusal(error: BaseException | None, run_id: str) -> bool:
     """Some resumes are accepted, and then refused by the worker that reads the run's records."""
-    return isinstance(error, ResumeRefused) and f"run {run_id} " in str(error)
+    return isinstance(error, ResumeRefused) and error.run_id == run_id
 
 
 @dataclass
