@@ -6,7 +6,7 @@ from perdure_actors.context import context_for
 from perdure_actors.replay.ledger import Ledger
 from perdure_actors.status import Phase, PlanItem, Status, Usage, moment
 from perdure_actors.steps import step
-from perdure_streams.errors import HistoryTrimmed
+from perdure_streams.errors import HistoryTrimmed, InvalidArguments
 from perdure_streams.failures import failure_line
 from perdure_streams.store import reading
 from perdure_streams.store.reading import RunRecord
@@ -89,6 +89,11 @@ async def _fold_from_the_start(store: Store, address: str, goal: int) -> Ledger:
 async def stored_state(store: Store, address: str, at: int | None) -> tuple[dict[str, Any], int]:
     """The committed state as it is stored, and its version: 0 if nothing is."""
     ledger = await read_ledger(store, address, at)
+    if at is not None and at > (last := ledger.seen if ledger else 0):
+        known = f"Its last is {last}" if last else "It has none yet"
+        raise InvalidArguments(
+            f"{address} has no event {at}. {known}. Leave out at= for the state as it is now."
+        )
     return ledger.committed_state() if ledger else ({}, 0)
 
 
