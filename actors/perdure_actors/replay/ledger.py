@@ -1,11 +1,12 @@
 """The fold of an actor's stream: its state, its mailbox, and the records of unfinished runs."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any
 
 from perdure_actors.patches import apply_patch
-from perdure_actors.replay.journal import outlasts
+from perdure_actors.replay.journal import Journal, outlasts
 from perdure_streams import entries as kinds
 from perdure_streams.entries import Entry, damaged
 from perdure_streams.errors import Unreadable
@@ -117,6 +118,15 @@ class Ledger:
         self.taken = mail.seq
         return mail
 
+    def journal(self, mail: Entry, earlier: Sequence[Entry] = ()) -> Journal:
+        """That of this mail's run. `earlier` is what a resumed run recorded before it ended."""
+        records = self.records.get(mail.run, ())
+        if not earlier and not records:
+            return Journal((mail,))
+        # Signals may precede their run's mail, and `earlier` may repeat them.
+        entries = {entry.seq: entry for entry in (*earlier, mail, *records)}
+        return Journal(entries[seq] for seq in sorted(entries))
+
     def _fold(self, entry: Entry) -> None:
         kind = entry.kind
         if kind == kinds.END:
@@ -165,6 +175,13 @@ class Ledger:
         state, version = self._patched(self._state, self._patches or [])
         self._state, self._patches = {}, None
         return state, version
+
+    def copy_state(self) -> tuple[dict[str, Any], int]:
+        """What `take_state` gives, for a reader that goes on folding. Each patch is opened once."""
+        assert self._patches is not None, "the state has been taken"
+        self._state, self._version = self._patched(self._state, self._patches)
+        self._patches = []
+        return clone(self._state), self._version
 
     def committed_state(self) -> tuple[dict[str, Any], int]:
         """The state as readers see it, with what an unfinished run has committed."""

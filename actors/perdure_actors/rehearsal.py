@@ -1,0 +1,156 @@
+"""Replaying a stored run as a worker would, into a commit that is never sent.
+
+No step is executed and nothing is written, so any process that has the code may do it.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+from perdure_actors.client import Client
+from perdure_actors.definitions import ActorType, Definition, Registry
+from perdure_actors.queries import read_ledger
+from perdure_actors.replay.journal import Journal
+from perdure_actors.replay.keeper import Keeper
+from perdure_actors.replay.ledger import Ledger
+from perdure_actors.replay.turn import Turn
+from perdure_streams import entries as kinds
+from perdure_streams.commits import Commit
+from perdure_streams.entries import Entry
+from perdure_streams.errors import Unreadable
+from perdure_streams.ids import split_address
+from perdure_streams.store import reading
+from perdure_streams.vault import Vault
+
+T = TypeVar("T")
+
+
+class NoCode(Unreadable):
+    """This code lacks the task, handler or actor type that something was stored for."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Where a run's records take this code."""
+
+    #: Why the run would park.
+    divergence: str | None = None
+    #: The sealed exception with which it would fail.
+    failure: bytes | None = None
+    #: The records of the calls that it waits in: empty if it has something to get on with, and
+    #: None if this is not the code that made the records.
+    waits: list[Entry] | None = None
+
+
+@dataclass
+class Rehearsal:
+    """A run at its turn. Playing it uses up its journal, and leaves the ledger fit for another."""
+
+    client: Client
+    address: str
+    incarnation: str
+    ledger: Ledger
+    mail: Entry
+    journal: Journal
+
+    @classmethod
+    async def of_current(cls, client: Client, address: str) -> Self | None:
+        """The run whose turn it is in an actor, if there is one."""
+        ledger = await read_ledger(client.store, address)
+        if ledger is None or (mail := ledger.next_mail()) is None:
+            return None
+        return await cls.of(client, address, ledger, mail)
+
+    @classmethod
+    async def of(cls, client: Client, address: str, ledger: Ledger, mail: Entry) -> Self | None:
+        """The run of this mail, as far as the ledger has read. None if it has been removed."""
+        store, earlier = client.store, []
+        if mail.kind == kinds.RESUME:
+            entries = reading.history(store, address, int(mail.key) - 1, mail.seq - 1)
+            earlier = [entry async for entry in entries if entry.run == mail.run]
+        journal = ledger.journal(mail, earlier)
+        found = await reading.read(store, address, ledger.seen, ledger.seen)
+        if found is None or journal.message is None:
+            return None
+        return cls(client, address, found.incarnation, ledger, mail, journal)
+
+    @property
+    def name(self) -> str:
+        assert self.journal.message is not None
+        return self.journal.message.name
+
+    async def play(self) -> Outcome:
+        """Raises `NoCode`, or the `PerdureError` for which a worker would not begin the turn."""
+        return await _in_callback(self._play)
+
+    def _play(self) -> Outcome:
+        turn = self._turn()
+        try:
+            # One that has not begun has no records to diverge from, and one that is forced no code.
+            if self.journal.start is None or turn.forced:
+                return Outcome(waits=[])
+            turn.advance(commit := Commit())
+            return self._outcome(turn, commit)
+        finally:
+            turn.unload()
+
+    def _turn(self) -> Turn:
+        registry, vault, seen = self.client.registry, self.client.store.vault, self.ledger.seen
+        definition, keeper = code_for(registry, self.name, self.address), None
+        if definition.actor is not None:
+            keeper = load_actor(definition.actor, self.address, vault, self.ledger, self.journal)
+        return Turn(
+            registry, vault, definition, self.address, self.incarnation, self.mail, self.journal,
+            keeper, self.mail.time, seen, seen,
+        )  # fmt: skip
+
+    def _outcome(self, turn: Turn, commit: Commit) -> Outcome:
+        replay = turn.replay
+        if replay.divergence is not None:
+            return Outcome(divergence=replay.divergence)
+        if replay.has_gone_further():
+            waits = None
+        elif turn.done or replay.working or commit.entries:
+            waits = []
+        else:
+            waits = [self.journal.issued[key] for key in replay.waits]
+        if turn.done:
+            turn.end(commit, self.ledger.seen)
+            if (end := commit.entries[-1]).kind == kinds.END and end.name == "failed":
+                return Outcome(failure=end.payload, waits=waits)
+        return Outcome(waits=waits)
+
+
+def code_for(registry: Registry, name: str, address: str) -> Definition:
+    """The task or handler for a run of this name at this address."""
+    definition = registry.find(name)
+    if definition is None or (definition.actor is None) != address.startswith("/"):
+        raise NoCode(f"This code has no {name}, so the run would wait for one that does.")
+    return definition
+
+
+def load_actor(
+    kind: ActorType, address: str, vault: Vault, ledger: Ledger, journal: Journal | None = None
+) -> Keeper:
+    """Do with the stored state what a worker does before a turn, and raise what it would."""
+    keeper = Keeper(kind, split_address(address)[1], vault, *ledger.copy_state())
+    # New defaults and migrations are stored first, unless the run has built on the old state.
+    if journal is None or "commit.1" not in journal.outcomes:
+        keeper.patch()
+    return keeper
+
+
+async def _in_callback(function: Callable[[], T]) -> T:
+    """From Python 3.14, a run's private loop cannot be driven from inside a task."""
+    outcome: asyncio.Future[T] = asyncio.Future()
+
+    def call() -> None:
+        if not outcome.cancelled():
+            try:
+                outcome.set_result(function())
+            except Exception as error:
+                outcome.set_exception(error)
+
+    asyncio.get_running_loop().call_soon(call)
+    return await outcome
