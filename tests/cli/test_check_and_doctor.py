@@ -1,9 +1,12 @@
 """What to run before a deploy, and when something seems wrong."""
 
+import asyncio
 import json
 
 import pytest
+import redis
 
+from perdure.ops.commands import findings, rehearsal
 from tests.support.processes import phase
 from tests.support.servers import RedisServer
 
@@ -32,6 +35,11 @@ class Tab(Actor):
 """
 
 
+def verdicts_in(report):
+    troubles = report["runs"] + report["actors"]
+    return {subject: trouble["verdict"] for trouble in troubles for subject in trouble["examples"]}
+
+
 @pytest.fixture
 async def unfinished(deploy):
     old = deploy(BEFORE)
@@ -52,7 +60,7 @@ async def unfinished(deploy):
         ("charge(10)", "charge(20)", {"p": "would park"}),
         ("await charge(10)", "await charge(10); 1 / 0", {"p": "would fail"}),
         ("def pay", "def settle", {"p": "has no code"}),
-        ("total", "owed", {"Tab/t~a": "would park"}),
+        ("total", "owed", {"Tab/t~a": "would park", "t": "would park"}),
         ("tip: int", "gratuity: int", {"Tab/t~c": "would park"}),
     ],
 )
@@ -63,8 +71,9 @@ async def test_check_foretells_and_changes_nothing(
     before = (await perdure("ls", "--json")).json
     outcome = await perdure("check", "--json")
     report = json.loads(outcome.out)
-    assert {run["id"]: run["verdict"] for run in report["runs"]} == verdicts
-    assert (report["checked"], outcome.code) == (3, len(verdicts))
+    assert verdicts_in(report) == verdicts
+    assert (report["checked"], report["actors_checked"]) == (3, 1)
+    assert (report["harmed"], outcome.code) == (len(verdicts), bool(verdicts))
     assert (await perdure("ls", "--json")).json == before
     assert fleet.notes() == ["10"]
 
@@ -90,9 +99,97 @@ async def test_check_replays_a_resumed_run(perdure, deploy):
         await phase(run := await old.pay.spawn(), "failed")
     await perdure("resume", run.id)
     deploy(BEFORE)
-    assert (await perdure("check", "--json")).json == {"checked": 1, "harmed": 0, "runs": []}
+    report = (await perdure("check", "--json")).json
+    assert report == {"checked": 1, "actors_checked": 0, "harmed": 0, "runs": [], "actors": []}
     deploy(BEFORE.replace("charge(10)", "charge(20)"))
     assert "would park" in (await perdure("check")).out
+
+
+KEYS = {"a/b~c%", "x}:a:Tab/y", *(f"k{n}" for n in range(18))}
+VERSION_2 = "@app.actor(version=2)"
+MIGRATE = """total: int = 0
+
+    @classmethod
+    def migrate(cls, state, version):
+        return """
+
+
+@pytest.fixture
+async def idle(deploy, monkeypatch):
+    monkeypatch.setattr(rehearsal, "BATCH", 7)
+    monkeypatch.setenv("PERDURE_PARTITIONS", "4")
+    old = deploy(BEFORE)
+    async with old.app.worker():
+        await asyncio.gather(*(old.Tab.ref(key).add(1) for key in KEYS))
+    return old
+
+
+@pytest.mark.parametrize(
+    ("edits", "verdict", "reason"),
+    [
+        ({"total: int = 0": "total: int = 0\n    tips: int = 0"}, None, ""),
+        ({"@app.actor": VERSION_2, "total: int = 0": MIGRATE + "state"}, None, ""),
+        ({"class Tab": "class Bill", "@app.actor": "@app.actor(name='Tab')"}, None, ""),
+        ({"total": "owed"}, "would park", "fields that the class lacks: total"),
+        ({"total: int = 0": "total: list[int] = []"}, "would park", "does not fit"),
+        ({"@app.actor": VERSION_2, "total: int = 0": MIGRATE + "1 / 0"}, "would park", "migrate"),
+        ({"total: int = 0": "total: int = 0\n    tip: int = None"}, "would park", "Cannot store"),
+        ({"class Tab": "class Bill"}, "has no code", 'name="Tab"'),
+    ],
+)
+async def test_check_loads_idle_actors(perdure, deploy, idle, edits, verdict, reason):
+    source = BEFORE
+    for old, new in edits.items():
+        source = source.replace(old, new)
+    new = deploy(source)
+    outcome = await perdure("check", "--json", "--examples", 100)
+    report = json.loads(outcome.out)
+    assert (report["checked"], report["actors_checked"]) == (0, 20)
+    assert (outcome.code, report["harmed"]) == ((1, 20) if verdict else (0, 0))
+    if verdict:
+        (trouble,) = report["actors"]
+        assert (trouble["verdict"], set(trouble["examples"])) == (verdict, KEYS)
+        assert reason in trouble["reason"]
+    if verdict == "would park":
+        async with new.app.worker():
+            await phase(await new.Tab.ref("k0").add.send(1), "parked")
+        assert verdicts_in(json.loads((await perdure("check", "--json")).out))["k0"] == (
+            "stays parked"
+        )
+
+
+async def test_check_says_what_it_checked(perdure, deploy, idle):
+    deploy(BEFORE.replace("total", "owed"))
+    _, row, _, summary = (await perdure("check")).out.splitlines()
+    assert row.split()[:4] == ["20", "Tab", "would", "park"] and "…" in row
+    assert summary.endswith("Actors' states checked: 20. Harmed by this code: 20.")
+    for name in ("Tab.add", "Tab"):
+        assert "checked: 20." in (await perdure("check", "--name", name)).out
+    assert (await perdure("check", "--json", "--name", "pay")).json["actors_checked"] == 0
+    for words in (["--runs-only"], ["--project", "p"]):
+        assert "checked: left out. Harmed by this code: 0." in (await perdure("check", *words)).out
+
+
+async def test_check_without_the_right_to_scan(perdure, deploy, monkeypatch):
+    with RedisServer() as server:
+        code = deploy(BEFORE)
+        monkeypatch.setenv("PERDURE_URL", server.url)
+        monkeypatch.setattr(code.app, "url", server.url)
+        async with code.app:
+            with redis.Redis.from_url(server.url) as admin:
+                admin.execute_command("ACL", "SETUSER", "default", "-scan")
+        (await perdure("check")).refused(1, "scan", "--runs-only")
+        assert (await perdure("check", "--runs-only")).code == 0
+
+
+def test_findings_stay_small_however_the_reasons_vary():
+    found = findings.Findings()
+    for n in range(1000):
+        found.add(str(n), "Tab", findings.Verdict.PARKS, f"items.{n} does not fit")
+        found.add(str(n), "pay", findings.Verdict.FAILS, "KeyError: " + "x" * n)
+    assert [trouble.count for trouble in found] == [1000, 995, 1, 1, 1, 1, 1]
+    assert next(iter(found)).examples == ["0", "1", "2"]
+    assert found.harmed == 2000
 
 
 async def levels(perdure, *words):

@@ -67,7 +67,9 @@ async def test_compatible_code_replays_and_executes_nothing(archive):
 
 
 async def test_code_that_diverges_fails(archive):
-    with pytest.raises(AssertionError, match=r"(?s)1 of 4.*order open would park.*cents=507"):
+    with pytest.raises(
+        AssertionError, match=r"(?s)1 of 4.*order would park.*such as open.*cents=507"
+    ):
         await testing.replay(version(fee=7), archive)
     with pytest.raises(AssertionError, match=r"(?s)3 of 4.*Tab\.add"):
         await testing.replay(version(tip=1), archive)
@@ -76,3 +78,15 @@ async def test_code_that_diverges_fails(archive):
         await testing.replay(App("empty"), archive)
     with pytest.raises(ConfigError, match="another key"):
         await testing.replay(version(), archive, seal_key="x" * 32)
+
+
+async def test_the_state_of_an_idle_actor_must_load(archive):
+    app = version()
+    del app.registry.actors["Tab"], app.registry.definitions["Tab.add"]
+
+    @app.actor
+    class Tab(Actor):
+        owed: int = 0
+
+    with pytest.raises(AssertionError, match=r"^1 of 1 actors.*\nTab would park.*ann.*total"):
+        await testing.replay(app, archive, finished=False)

@@ -4,45 +4,105 @@ import logging
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict, replace
+from typing import Annotated
 
 import typer
 
+from perdure.app import App
 from perdure.ops.advice import for_operators
 from perdure.ops.commands import options
 from perdure.ops.commands.apps import connected, existing_app
 from perdure.ops.commands.errors import FAILED
+from perdure.ops.commands.findings import EXAMPLES, Findings, Trouble, Verdict
 from perdure.ops.commands.output import draw, print_json, table, text
-from perdure.ops.commands.rehearsal import STAYS_PARKED, rehearse
+from perdure.ops.commands.rehearsal import Check
+from perdure_actors.definitions import Registry
 from perdure_actors.listing import Filter
+from perdure_streams.errors import ConfigError
 
 
 def check(
     target: options.TargetArgument,
     name: options.NameOption = None,
     project: options.ProjectOption = None,
+    runs_only: Annotated[
+        bool, typer.Option("--runs-only", help="Load only the actors that have an unfinished run.")
+    ] = False,
+    examples: Annotated[
+        int, typer.Option(min=1, help="The most ids or keys to give for each finding.")
+    ] = EXAMPLES,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Replay unfinished runs against this code, and list those that it would not carry on.
+    """Replay unfinished runs and load actors' state with this code, and list what it would harm.
 
-    No step is executed and nothing is written. It exits with 1 if the code would harm a run.
+    No step is executed and nothing is written. It exits with 1 if it finds any harm.
     """
     app = existing_app(target, needs_code=True)
-    where = Filter(name=name, project=project)
+    with_actors = not runs_only and project is None  # an actor is of no project
+
+    async def work(app: App) -> Check:
+        found = Check(app.client, examples)
+        await found.unfinished_runs(Filter(name=name, project=project))
+        if with_actors:
+            await _load_states(found, app.registry, name)
+        return found
+
     # What handlers log or print here would tell of things that are not happening.
     logging.disable()
     with redirect_stdout(sys.stderr):
-        checked, troubles = connected(app, lambda app: rehearse(app, where))
-    troubles = [replace(run, reason=for_operators(run.reason)) for run in troubles]
-    harmed = sum(trouble.verdict != STAYS_PARKED for trouble in troubles)
+        found = connected(app, work)
+    runs, actors = found.runs, found.actors
+    harmed = runs.harmed + actors.harmed
     if as_json:
-        print_json({"checked": checked, "harmed": harmed, "runs": list(map(asdict, troubles))})
+        print_json(
+            {
+                "checked": runs.checked,
+                "actors_checked": actors.checked if with_actors else None,
+                "harmed": harmed,
+                "runs": list(map(asdict, _advised(runs))),
+                "actors": list(map(asdict, _advised(actors))),
+            }
+        )
     else:
-        rows = table("RUN", "NAME", "VERDICT", "WHY")
-        for run in troubles:
-            verdict = text(run.verdict, "magenta" if run.verdict == STAYS_PARKED else "red")
-            rows.add_row(text(run.id), text(run.name), verdict, text(run.reason, lines=True))
-        if troubles:
-            draw(rows, "")
-        print(f"Unfinished runs checked: {checked:,}. Harmed by this code: {harmed:,}.")
+        _draw(runs, "RUNS", "NAME", "IDS")
+        _draw(actors, "ACTORS", "TYPE", "KEYS")
+        loaded = f"{actors.checked:,}" if with_actors else "left out"
+        print(
+            f"Unfinished runs checked: {runs.checked:,}. Actors' states checked: {loaded}. "
+            f"Harmed by this code: {harmed:,}."
+        )
     if harmed:
         raise typer.Exit(FAILED)
+
+
+async def _load_states(found: Check, registry: Registry, name: str | None) -> None:
+    """Those of the type that `name` is, or is a handler of."""
+    if name is not None and (definition := registry.find(name)):
+        if definition.actor is None:
+            return
+        name = definition.actor.name
+    try:
+        await found.states(name)
+    except ConfigError as error:
+        raise ConfigError(
+            f"{error} To check no actors, and need no SCAN, add --runs-only."
+        ) from None
+
+
+def _advised(findings: Findings) -> list[Trouble]:
+    return [replace(trouble, reason=for_operators(trouble.reason)) for trouble in findings]
+
+
+def _draw(findings: Findings, count: str, name: str, examples: str) -> None:
+    rows = table(count, name, "VERDICT", examples, "WHY", right=(count,))
+    for trouble in _advised(findings):
+        more = ["…"] if trouble.count > len(trouble.examples) else []
+        rows.add_row(
+            text(f"{trouble.count:,}"),
+            text(trouble.name),
+            text(trouble.verdict, "magenta" if trouble.verdict is Verdict.STAYS_PARKED else "red"),
+            text(", ".join(trouble.examples + more)),
+            text(trouble.reason, lines=True),
+        )
+    if rows.row_count:
+        draw(rows, "")

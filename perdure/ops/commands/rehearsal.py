@@ -1,159 +1,169 @@
-"""Replays unfinished runs as a worker would, into commits that are never sent."""
+"""Trying an app's unfinished runs and its actors' state against this code, a batch at a time."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from contextlib import aclosing
+from dataclasses import replace
 from typing import TypeVar
 
-from perdure.app import App
+from perdure.ops.commands.findings import EXAMPLES, Findings, Verdict
 from perdure.ops.views import failure_line
 from perdure_actors.client import Client
-from perdure_actors.definitions import Definition
+from perdure_actors.definitions import BUILT_IN
 from perdure_actors.listing import Filter, statuses
 from perdure_actors.queries import read_ledger
-from perdure_actors.replay.journal import Journal
-from perdure_actors.replay.keeper import Keeper, NewerState
+from perdure_actors.rehearsal import NoCode, Rehearsal, code_for, load_actor
+from perdure_actors.replay.keeper import NewerState
 from perdure_actors.replay.ledger import Ledger
-from perdure_actors.replay.turn import Turn
 from perdure_actors.status import Phase, Status
 from perdure_streams import entries as kinds
-from perdure_streams.commits import Commit
-from perdure_streams.entries import Entry
 from perdure_streams.errors import PerdureError, Unavailable
 from perdure_streams.ids import split_address
 from perdure_streams.store import reading
+from perdure_streams.store.scanning import actor_addresses
 
 T = TypeVar("T")
-Verdict = tuple[str, str] | None
+Fate = tuple[Verdict, str] | None
 
-PARKS, FAILS, STRANDED, STAYS_PARKED = "would park", "would fail", "has no code", "stays parked"
-ACTORS_AT_ONCE = 16
-
-
-@dataclass(frozen=True)
-class Trouble:
-    id: str
-    name: str
-    verdict: str
-    reason: str
+# The runs of a batch that share an actor share one reading of its stream.
+BATCH = 8192
+ACTORS_AT_ONCE = 32
 
 
-async def rehearse(app: App, where: Filter) -> tuple[int, list[Trouble]]:
-    """How many runs were looked at, and those that this code would not carry on."""
-    client = app.client
-    actors: dict[str, dict[str, Status]] = {}
-    for phase in (phase for phase in Phase if not phase.finished):
-        async for _, status in statuses(client.store, replace(where, phase=phase)):
-            actors.setdefault(status.address, {})[status.id] = status
-    troubles: list[Trouble] = []
-    left = iter(actors.items())
+class Check:
+    def __init__(self, client: Client, examples: int = EXAMPLES) -> None:
+        self._client, self._store, self._registry = client, client.store, client.registry
+        self.runs, self.actors = Findings(examples), Findings(examples)
 
-    async def work() -> None:
-        for address, runs in left:
-            troubles.extend(await _Actor(client, address).troubles(list(runs.values())))
+    # Runs.
 
-    await asyncio.gather(*(work() for _ in range(ACTORS_AT_ONCE)))
-    return sum(map(len, actors.values())), sorted(troubles, key=lambda run: (run.name, run.id))
+    async def unfinished_runs(self, where: Filter) -> None:
+        async for batch in _batches(self._unfinished(where)):
+            # By id, because a run that moves on meanwhile is listed under two phases.
+            by_actor: dict[str, dict[str, Status]] = {}
+            for run in batch:
+                by_actor.setdefault(run.address, {})[run.id] = run
+            await _each(self._runs_of_one_actor, ([*runs.values()] for runs in by_actor.values()))
 
+    async def _unfinished(self, where: Filter) -> AsyncGenerator[Status]:
+        for phase in Phase:
+            if not phase.finished:
+                async for _, status in statuses(self._store, replace(where, phase=phase)):
+                    yield status
 
-class _Actor:
-    def __init__(self, client: Client, address: str) -> None:
-        self._registry, self._store, self._address = client.registry, client.store, address
-        self._ledger: Ledger | None = None
-
-    async def troubles(self, runs: list[Status]) -> list[Trouble]:
-        found = []
+    async def _runs_of_one_actor(self, runs: list[Status]) -> None:
+        # A task, so that if the stream cannot be read, each of the runs gets the error.
+        current = asyncio.create_task(Rehearsal.of_current(self._client, runs[0].address))
         for run in runs:
-            try:
-                verdict = await self._verdict(run)
-            except Unavailable:
-                raise
-            except PerdureError as error:
-                verdict = (STRANDED if isinstance(error, NewerState) else PARKS, str(error))
-            if verdict is not None:
-                word = STAYS_PARKED if run.phase is Phase.PARKED else verdict[0]
-                reason = self._store.vault.sanitizer.text(verdict[1])
-                found.append(Trouble(run.id, run.name, word, reason))
-        return found
+            fate = await _judged(self._try_run(run, current))
+            self._note(self.runs, run.id, run.name, fate, run.phase is Phase.PARKED)
 
-    async def _verdict(self, run: Status) -> Verdict:
-        definition = self._registry.find(run.name)
-        if definition is None or (definition.actor is None) != self._address.startswith("/"):
-            return (
-                STRANDED,
-                f"This code has no {run.name}, so the run would wait for one that does.",
-            )
-        ledger = self._ledger = self._ledger or await read_ledger(self._store, self._address)
-        mail = ledger.next_mail() if ledger else None
-        if ledger is None or mail is None or mail.run != run.id:
-            await self._check_arguments(run, definition)
-            return None
-        journal = await self._journal(ledger, mail)
-        found = await reading.read(self._store, self._address, ledger.seen, ledger.seen)
-        if found is None or journal.message is None:
-            return None  # deleted meanwhile
-        return await _in_callback(
-            lambda: self._replay(definition, ledger, found.incarnation, mail, journal)
-        )
+    async def _try_run(self, run: Status, current: Awaitable[Rehearsal | None]) -> Fate:
+        rehearsal = await current
+        if rehearsal is not None and rehearsal.mail.run == run.id:
+            return await _played(rehearsal)
+        await self._try_arguments(run)
+        return None
 
-    async def _check_arguments(self, run: Status, definition: Definition) -> None:
+    async def _try_arguments(self, run: Status) -> None:
         """A run whose turn has not come has only its message to be at odds with."""
-        record = await reading.run_record(self._store, run.id)
+        store, definition = self._store, code_for(self._registry, run.name, run.address)
+        record = await reading.run_record(store, run.id)
         if record is not None and not Phase(record.fields["phase"]).finished:
             origin = int(record.fields["origin"])
-            async for entry in reading.history(self._store, self._address, origin - 1, origin):
+            async for entry in reading.history(store, run.address, origin - 1, origin):
                 if entry.run == run.id and entry.kind in (kinds.MESSAGE, kinds.DELAYED):
-                    definition.signature.load(self._store.vault.open(entry.payload))
+                    definition.signature.load(store.vault.open(entry.payload))
 
-    async def _journal(self, ledger: Ledger, mail: Entry) -> Journal:
-        entries = {entry.seq: entry for entry in (mail, *ledger.records.get(mail.run, ()))}
-        if mail.kind == kinds.RESUME:
-            earlier = reading.history(self._store, self._address, int(mail.key) - 1, mail.seq - 1)
-            entries |= {entry.seq: entry async for entry in earlier if entry.run == mail.run}
-        return Journal(entries[seq] for seq in sorted(entries))
+    async def run(self, rehearsal: Rehearsal) -> None:
+        """Try one that the caller has found."""
+        fate = await _judged(_played(rehearsal))
+        self._note(self.runs, rehearsal.mail.run, rehearsal.name, fate)
 
-    def _replay(
-        self,
-        definition: Definition,
-        ledger: Ledger,
-        incarnation: str,
-        mail: Entry,
-        journal: Journal,
-    ) -> Verdict:
-        store, address, keeper = self._store, self._address, None
-        if definition.actor is not None:
-            key = split_address(address)[1]
-            keeper = Keeper(definition.actor, key, store.vault, *ledger.take_state())
-        now = store.pipe(reading.partition_at(store, address)).now()
-        turn = Turn(
-            self._registry, store.vault, definition, address, incarnation, mail, journal, keeper,
-            now, ledger.seen, ledger.seen,
-        )  # fmt: skip
+    # Actors.
+
+    async def states(self, type_name: str | None = None) -> None:
+        """Load the state of every actor, or of one type's. perdure's own are left out."""
+        own = {definition.actor.name for definition in BUILT_IN.values() if definition.actor}
+
+        def wanted(address: str) -> bool:
+            name = split_address(address)[0]
+            return name not in own and type_name in (None, name)
+
+        # Busy ones too: their runs may have ended, untried, while the listing went on.
+        async for batch in _batches(actor_addresses(self._store)):
+            await _each(self._state, filter(wanted, batch))
+
+    async def _state(self, address: str) -> None:
+        name, key = split_address(address)
+        ledger = None
         try:
-            # One that has not begun has no records to diverge from, and one that is forced no code.
-            if journal.start is None or turn.forced:
-                return None
-            turn.advance(commit := Commit())
-            if turn.replay.divergence is not None:
-                return PARKS, turn.replay.divergence
-            if turn.done:
-                turn.end(commit, ledger.seen)
-                if (end := commit.entries[-1]).kind == kinds.END and end.name == "failed":
-                    return FAILS, failure_line(end.payload)
-            return None
-        finally:
-            turn.unload()
+            if (ledger := await read_ledger(self._store, address)) is None:
+                return  # deleted meanwhile
+            fate = self._try_state(name, address, ledger)
+        except PerdureError as error:
+            fate = _fate_of(error)
+        self._note(self.actors, key, name, fate, fate is not None and _is_parked(ledger))
+
+    def _try_state(self, name: str, address: str, ledger: Ledger) -> Fate:
+        if (kind := self._registry.actors.get(name)) is not None:
+            load_actor(kind, address, self._store.vault, ledger)
+        elif ledger.copy_state()[0]:
+            return Verdict.STRANDED, (
+                f"This code has no actor type {name}, so their state would be out of reach. If it "
+                f'was renamed, use @app.actor(name="{name}"). If it is retired, delete them.'
+            )
+        return None
+
+    def _note(
+        self, findings: Findings, subject: str, name: str, fate: Fate, parked: bool = False
+    ) -> None:
+        findings.checked += 1
+        if fate is not None:
+            verdict = Verdict.STAYS_PARKED if parked else fate[0]
+            findings.add(subject, name, verdict, self._store.vault.sanitizer.text(fate[1]))
 
 
-async def _in_callback(function: Callable[[], T]) -> T:
-    """From Python 3.14, a run's private loop cannot be driven from inside a task."""
-    outcome: asyncio.Future[T] = asyncio.Future()
+async def _played(rehearsal: Rehearsal) -> Fate:
+    outcome = await rehearsal.play()
+    if outcome.divergence is not None:
+        return Verdict.PARKS, outcome.divergence
+    return None if outcome.failure is None else (Verdict.FAILS, failure_line(outcome.failure))
 
-    def call() -> None:
-        try:
-            outcome.set_result(function())
-        except Exception as error:
-            outcome.set_exception(error)
 
-    asyncio.get_running_loop().call_soon(call)
-    return await outcome
+async def _judged(trial: Awaitable[Fate]) -> Fate:
+    try:
+        return await trial
+    except PerdureError as error:
+        return _fate_of(error)
+
+
+def _fate_of(error: PerdureError) -> Fate:
+    if isinstance(error, Unavailable):  # which says nothing about the code
+        raise error
+    return Verdict.STRANDED if isinstance(error, NoCode | NewerState) else Verdict.PARKS, str(error)
+
+
+def _is_parked(ledger: Ledger | None) -> bool:
+    return bool(ledger and (mail := ledger.next_mail()) and ledger.journal(mail).parked)
+
+
+async def _batches(items: AsyncGenerator[T]) -> AsyncGenerator[list[T]]:
+    batch: list[T] = []
+    async with aclosing(items):
+        async for item in items:
+            batch.append(item)
+            if len(batch) == BATCH:
+                yield batch
+                batch = []
+    yield batch
+
+
+async def _each(function: Callable[[T], Awaitable[None]], items: Iterable[T]) -> None:
+    left = iter(items)
+
+    async def work() -> None:
+        for item in left:
+            await function(item)
+
+    await asyncio.gather(*(work() for _ in range(ACTORS_AT_ONCE)))
