@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from perdure_streams.errors import PerdureError
@@ -33,11 +32,14 @@ class Relay:
 
     async def _empty(self, source: int) -> None:
         delivered = b""
-        with suppress(PerdureError):  # the next poll of this partition tries again
+        try:
             while self._again[source] or delivered:
                 self._again[source] = False
                 delivered = await self._carry(source, delivered)
-        del self._again[source]
+        except PerdureError:
+            pass  # the next poll of this partition tries again
+        finally:  # whatever went wrong, or no later wake would start another
+            del self._again[source]
 
     async def _carry(self, source: int, delivered: bytes) -> bytes:
         """Deliver a page. Returns its last id, which the next request removes from the outbox."""
