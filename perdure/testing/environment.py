@@ -56,13 +56,7 @@ class Env:
         """Have `resource.get()` give this value. Do it first, and the real one is never opened."""
         if not isinstance(resource, Resource):
             raise ConfigError(f"override() got {resource!r}. Give it an @app.resource.")
-
-        async def provide() -> AsyncIterator[R]:
-            yield value
-
-        self._patches.enter_context(patch.object(resource, "fn", provide))
-        resource._values.update(dict.fromkeys([*resource._values, None], value))
-        self._patches.callback(resource._values.pop, None, None)
+        self._patches.enter_context(resource.overridden(value))
 
     def calls(self, step: AnyStep) -> list[StepCall]:
         """Each time the step, or its mock, has been started. Replay starts nothing."""

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cache
 from importlib.resources import files
+from importlib.util import find_spec
 from typing import Any
 
 from perdure_streams.store.nodes import Topology
@@ -19,10 +20,14 @@ _SHIM = b"".join((files(__package__) / name).read_bytes() for name in ("msgpack.
 
 
 def fake_engine() -> Engine:
-    try:
-        from fakeredis import FakeRedis, FakeServer
-    except ImportError:
-        raise ImportError("perdure.testing needs: pip install 'perdure[testing]'") from None
+    # Without lupa, fakeredis would import, and then not know the commands that run scripts.
+    if not (find_spec("fakeredis") and find_spec("lupa")):
+        raise ImportError(
+            "perdure.testing needs fakeredis with Lua, which perdure's extra `testing` brings. "
+            "Install that, or run: pip install 'fakeredis[lua]'"
+        )
+    from fakeredis import FakeRedis, FakeServer
+
     pool: Any = FakeRedis(server=FakeServer(), protocol=2).connection_pool
     engine = engine_of(pool.get_connection())
     # Exports and imports ask whether the server is durable.

@@ -2,15 +2,17 @@
 
 import asyncio
 import math
-from contextlib import suppress
 
 from perdure.testing.stage import POLL_SECONDS, Stage
 from perdure_actors.client import Client
+from perdure_actors.listing import Filter, statuses
+from perdure_actors.status import Phase
 from perdure_streams.errors import PerdureError
 
 # Both are counted in polls, so that a debugger's pause or a busy machine does not count.
 POLLS_TO_SKIP = 10
 POLLS_TO_GIVE_UP = 2000
+MOST_SHOWN = 10
 
 
 class Stuck(PerdureError):
@@ -60,29 +62,30 @@ class Skipper:
             self._polls = POLLS_TO_SKIP
             await stage.move_to(due)
             return True
-        if self._polls > POLLS_TO_GIVE_UP:
+        if self._polls > POLLS_TO_GIVE_UP and self._awaiting_result():
             await self._give_up()
         return False
 
     def _waiting(self) -> bool:
         following = any(b"}:e:" in channel for channel in list(self._stage.server.subscribers))
-        return following or any(client._watches for client in self._stage.clients)
+        return following or self._awaiting_result()
+
+    def _awaiting_result(self) -> bool:
+        return any(client.waiting for client in list(self._stage.clients))
 
     async def _give_up(self) -> None:
         self._polls = 0
-        for run_id in list(self._client._watches):
-            with suppress(PerdureError):
-                status = await self._client.status(run_id)
-                self._fail(
-                    Stuck(
-                        f"The test waits for the run {run_id} of {status.name}, which waits for "
-                        f"{status.waiting_for or 'its turn'}. Start it with spawn() or send(), "
-                        "give it what it waits for, and then await its result."
-                    )
-                )
+        waits = [
+            f"The run {run.id} of {run.name} waits for {run.waiting_for or 'its turn'}."
+            for phase in (Phase.WAITING, Phase.QUEUED)
+            async for _, run in statuses(self._client.store, Filter(phase=phase))
+        ]
+        advice = (
+            "The test waits for a result that nothing can produce. Start the run with spawn() or "
+            "send(), give it what it waits for, and then await its result."
+        )
+        self._fail(Stuck("\n".join([advice, *waits[:MOST_SHOWN]])))
 
     def _fail(self, error: Exception) -> None:
-        for watches in self._client._watches.values():
-            for watch in watches:
-                if not watch.done():
-                    watch.set_exception(error)
+        for client in list(self._stage.clients):
+            client.give_up(error)

@@ -9,11 +9,11 @@ from typing import Any
 from unittest.mock import patch
 
 from perdure.base import BaseApp
+from perdure.testing.client import KitClient
 from perdure.testing.clock import Clock
 from perdure.testing.server import InProcess, Server, fake_engine
 from perdure.testing.steps import StepCall, Steps
 from perdure.testing.worker import KitWorker
-from perdure_actors.client import Client
 from perdure_streams.errors import ConfigError
 from perdure_streams.store import fleet
 from perdure_streams.store.durability import Durability
@@ -34,7 +34,7 @@ class Stage:
         self.topology = InProcess(self.server)
         self.steps = Steps(clock, self._took_effect)
         self.worker: KitWorker | None = None
-        self.clients: list[Client] = []
+        self.clients: list[KitClient] = []
         #: The crashes to come. Each says whether a step that has just run is the one.
         self.traps: list[Callable[[StepCall], bool]] = []
         self._replay, self._patience = replay, patience
@@ -59,7 +59,7 @@ class Stage:
         yield await self.running()
 
     @asynccontextmanager
-    async def open_client(self) -> AsyncIterator[Client]:
+    async def open_client(self) -> AsyncIterator[KitClient]:
         app, topology = self.app, self.topology
         relaxed = Durability(topology, relaxed=True)
         async with Store.open(app.name, topology, app.sanitizer, self.partitions, relaxed) as store:
@@ -67,7 +67,7 @@ class Stage:
             for partition in range(store.partitions):
                 pipe: Any = store.pipe(partition)
                 pipe.now = lambda: self.clock.milliseconds
-            client = Client(app.registry, store)
+            client = KitClient(app.registry, store)
             self.clients.append(client)
             try:
                 yield client

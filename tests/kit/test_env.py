@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -149,6 +150,8 @@ async def test_an_overridden_resource_is_never_opened(app):
     async with testing.env(app) as t:
         t.override(database, "fake")
         assert await job() == "fake"
+        t.override(database, "another")
+        assert await job() == await query() == "another"
     with pytest.raises(OSError, match="no database"):
         async with testing.env(app):
             await job()
@@ -215,9 +218,28 @@ async def test_a_wait_that_nothing_can_end_says_what_it_is_for(app, monkeypatch)
     async def job() -> None:
         await wait_signal("go")
 
+    @app.task
+    async def parent() -> None:
+        await job()
+
     async with testing.env(app):
+        with pytest.raises(testing.Stuck, match="of job waits for the signal go"):
+            await parent()
         with pytest.raises(testing.Stuck, match="the signal go"):
-            await job()
+            await asyncio.to_thread(app.blocking().call, job)
+        run = await job.spawn()
+        with pytest.raises(testing.Stuck, match=run.id):
+            await run.result()
+        await run.signal("go")
+        await run.result()
+
+
+@pytest.mark.parametrize("missing", ["fakeredis", "lupa"])
+async def test_a_missing_library_is_named(app, monkeypatch, missing):
+    monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(ImportError, match=r"pip install 'fakeredis\[lua\]'"):
+        async with testing.env(app):
+            pass
 
 
 async def test_crash_everywhere_starts_each_trial_from_the_same_state(app):
