@@ -3,6 +3,7 @@
 A grant may be used late: its run may have to wait for a slot, a thread or a worker. So its weight
 counts against the rate from the grant until one period after the step is *known* to have started.
 That covers the real start, whenever it was, and so no window of real starts exceeds the rate.
+A grant that is known to have gone unused stops counting at once.
 """
 
 import asyncio
@@ -58,6 +59,12 @@ class Permits(Alarmed):
             self._spend(self.holders[ticket])
             self.holders[ticket] = 0.0
             await self.review()
+
+    @handler
+    async def unused(self, ticket: str) -> None:
+        """Comes just before a release. One alone may be a dead worker's, whose step did start."""
+        if ticket in self.holders:
+            self.holders[ticket] = 0.0
 
     @handler
     async def release(self, ticket: str) -> None:
@@ -157,10 +164,8 @@ class Limit:
             if not weight:
                 yield
                 return
-            await attempt.cleared()
             loop = asyncio.get_running_loop()
-
-            timer: asyncio.TimerHandle
+            timer: asyncio.TimerHandle | None = None
 
             def report(pause: float) -> None:
                 nonlocal timer
@@ -169,11 +174,15 @@ class Limit:
                 else:
                     timer = loop.call_later(pause, report, min(2 * pause, self.per / 10))
 
-            timer = loop.call_later(REPORT_SECONDS, report, REPORT_SECONDS)
             try:
+                await attempt.cleared()
+                timer = loop.call_later(REPORT_SECONDS, report, REPORT_SECONDS)
                 yield
             finally:
-                timer.cancel()
+                if timer is not None:
+                    timer.cancel()
+                if not attempt.started:  # a budget refused it, or its handler gave it up
+                    attempt.tell(permits.unused, ticket)
 
 
 def _is_amount(value: object) -> bool:

@@ -1,10 +1,13 @@
 import asyncio
 import random
 import time
+from contextlib import asynccontextmanager
 
 import pytest
 
 from perdure import (
+    Budget,
+    BudgetExceeded,
     ConfigError,
     InvalidArguments,
     Limit,
@@ -13,6 +16,7 @@ from perdure import (
     now,
     step,
     testing,
+    wait_signal,
 )
 from perdure_supervisor import alarms, limits
 from perdure_supervisor.limits import Permits
@@ -243,3 +247,52 @@ async def test_a_weight_function_with_too_few_parameters_says_so(app):
     async with app.worker():
         with pytest.raises(InvalidArguments, match="all of the step's arguments"):
             await agent()
+
+
+async def test_a_step_that_its_budget_refuses_costs_no_rate(app):
+    @step(limit=Limit("hourly", rate=2, per=3600))
+    async def call() -> None: ...
+
+    @app.task
+    async def agent() -> None:
+        await call()
+
+    async with app.worker():
+        broke = agent.options(budget=Budget(tokens=0))
+        refusals = await asyncio.gather(*(broke() for _ in range(10)), return_exceptions=True)
+        assert {type(refusal) for refusal in refusals} == {BudgetExceeded}
+        await agent()
+        await until(lambda: drained(app, "hourly"))
+        assert sum((await app.state(Permits, "hourly")).spent.values()) == 1
+
+
+async def test_a_step_that_is_given_up_with_its_permit_unused_costs_no_rate(app):
+    class Shut:
+        reached = False
+
+        @asynccontextmanager
+        async def wait(self):
+            self.reached = True
+            await asyncio.Event().wait()
+            yield
+
+        def around(self, attempt):
+            return self.wait() if attempt.step is call else None
+
+    @step(limit=Limit("hourly", rate=1, per=3600))
+    async def call() -> None: ...
+
+    @app.task
+    async def agent() -> None:
+        calling = asyncio.create_task(call())
+        await wait_signal("give up")
+        calling.cancel()
+        await wait_signal("end")
+
+    app.registry.gates.append(gate := Shut())
+    async with app.worker():
+        run = await agent.spawn()
+        await until(lambda: gate.reached)
+        await run.signal("give up")
+        await until(lambda: drained(app, "hourly"))
+        assert (await app.state(Permits, "hourly")).spent == {}
