@@ -17,6 +17,7 @@ from typing import (
 
 from pydantic import BaseModel, ConfigDict
 
+from perdure_actors.context import current
 from perdure_actors.definitions import (
     BUILT_IN,
     ActorType,
@@ -26,6 +27,7 @@ from perdure_actors.definitions import (
     check_name,
     require_async,
 )
+from perdure_actors.errors import NotDurable
 from perdure_actors.options import DEFAULT_QUEUE
 from perdure_actors.primitives import handler_context
 from perdure_actors.run import Run
@@ -62,6 +64,31 @@ class _OwnHandler(BoundHandler[P, R]):
         return result
 
 
+class _LooseHandler(_OwnHandler[P, R]):
+    """A handler of an object that was made by hand, and so is no actor.
+
+    A unit test may call it as a plain method. Wherever the actor could have been reached, the
+    likelier story is a forgotten `.ref(key)`, and changes that would be lost without a word.
+    """
+
+    async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        registry = self.target.definition.registry
+        if self.target.options or current.get() is not None or (registry and registry.clients):
+            raise self._refusal()
+        return await super().__call__(*args, **kwargs)
+
+    async def send(self, *args: P.args, **kwargs: P.kwargs) -> Run[R]:
+        raise self._refusal()
+
+    def _refusal(self) -> NotDurable:
+        cls, method = type(self.instance).__name__, self.target.definition.fn.__name__
+        return NotDurable(
+            f"{cls}().{method} belongs to an object that has no key and is not stored. Say which "
+            f"actor is meant: `await {cls}.ref(key).{method}(...)`. A unit test may call such an "
+            "object only while the app is not connected."
+        )
+
+
 class Handler(Generic[P, R]):
     def __init__(
         self, fn: Callable[..., Any], name: str | None = None, queue: str | None = None
@@ -81,7 +108,9 @@ class Handler(Generic[P, R]):
         definition = next(known, None) or Definition(
             f"{kind.name}.{self.name}", self.fn, self.signature, kind.registry, kind
         )
-        bound: _OwnHandler[P, R] = _OwnHandler(definition, actor_address(kind.name, instance.key))
+        key = instance.key
+        binding = _OwnHandler if key else _LooseHandler
+        bound: _OwnHandler[P, R] = binding(definition, actor_address(kind.name, key))
         bound.instance = instance
         return bound
 
