@@ -20,7 +20,7 @@ from perdure_actors.definitions import Registry
 from perdure_actors.seams import Observer, RunInfo
 from perdure_actors.worker.attempts import Attempt
 from perdure_streams.entries import CONTINUE, END, PARKED, Entry
-from perdure_streams.failures import dump_exception
+from perdure_streams.failures import dump_exception, failure_line
 from perdure_streams.sanitizer import Sanitizer
 from perdure_streams.vault import view
 
@@ -128,4 +128,4 @@ class Tracing(Observer):
         shown = failure if isinstance(failure, dict) else {}
         kind = str(shown.get("type", "Exception"))
         span.set_attribute("error.type", kind)
-        span.set_status(StatusCode.ERROR, f"{kind}: {shown.get('message', '')}")
+        span.set_status(StatusCode.ERROR, failure_line(failure))

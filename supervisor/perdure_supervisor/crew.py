@@ -15,6 +15,7 @@ from typing import Any
 from perdure_actors.errors import RunCancelled
 from perdure_actors.replay.calls import HandlerContext
 from perdure_actors.tasks import Startable
+from perdure_streams.failures import error_line
 from perdure_supervisor.child import Child, Life
 from perdure_supervisor.policy import RESTARTED, Exit, Kind, Policy, SupervisorGaveUp, doubled
 
@@ -213,6 +214,6 @@ class Crew:
 
 
 def _reason(life: Life) -> str:
-    if life.exit is Exit.FAILED:
-        return f"failed with {type(life.error).__name__}: {str(life.error)[:500]}"
+    if life.exit is Exit.FAILED and life.error is not None:
+        return f"failed with {error_line(life.error)[:500]}"
     return life.exit.value if life.exit else ""

@@ -10,8 +10,9 @@ import pytest
 from pydantic import BaseModel, ValidationError, field_validator
 
 from perdure_streams.errors import RemoteError, Unreadable
-from perdure_streams.failures import dump_exception, load_exception
+from perdure_streams.failures import dump_exception, error_line, failure_line, load_exception
 from perdure_streams.packing import pack, unpack
+from perdure_streams.sanitizer import Sanitizer
 
 
 class Detail(BaseModel):
@@ -176,3 +177,39 @@ def test_damaged_data_is_unreadable_or_an_exception():
         except Unreadable:
             refused += 1
     assert 0 < refused < 500
+
+
+def noted(error, *notes):
+    error.__notes__ = list(notes)
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "line"),
+    [
+        (ValueError("bad"), "ValueError: bad"),
+        (ValueError(), "ValueError"),
+        (noted(OSError("x"), "theirs", "perdure: ours"), "OSError: x (perdure: ours)"),
+        (
+            ExceptionGroup("g", [ExceptionGroup("h", [noted(OSError("x"), "perdure: ours")])]),
+            "ExceptionGroup: g (1 sub-exception): OSError: x (perdure: ours)",
+        ),
+        (
+            ExceptionGroup("g", [*(OSError("x") for _ in range(50)), *map(ValueError, "abc")]),
+            "ExceptionGroup: g (53 sub-exceptions): OSError: x (50 times); ValueError: a; "
+            "ValueError: b; …",
+        ),
+    ],
+)
+def test_the_line_of_a_failure(error, line):
+    stored = unpack(pack(dump_exception(error)))
+    assert failure_line(stored) == error_line(error) == error_line(load_exception(stored)) == line
+
+
+def test_a_view_that_is_cut_anywhere_has_a_line():
+    inner = noted(OSError("x" * 30), "perdure: ours")
+    plain = dump_exception(ExceptionGroup("g", [ExceptionGroup("h", [inner]), ValueError("y")]))
+    sanitizer = Sanitizer()
+    lines = [failure_line(sanitizer.brief(plain, size)) for size in range(30, 1000)]
+    assert all(line.startswith("ExceptionGroup: ") for line in lines)
+    assert lines[-1] == failure_line(plain)
