@@ -27,11 +27,8 @@ async def phase_of(run_id: str) -> Phase | None:
 
 @step(name="perdure.workers")
 async def live_workers() -> list[str]:
-    """After an outage the dead are listed for a moment yet, so their last beats count too."""
     store = step_client().store
-    workers, now = await fleet.workers(store, patient=True), store.pipe(0).now()
-    alive = [name for name, worker in workers.items() if now - worker["beat"] <= worker["lease"]]
-    return [store.session, *alive]
+    return [store.session, *await fleet.live_workers(store, patient=True)]
 
 
 async def cancel(run_id: str, force: bool = False) -> None:

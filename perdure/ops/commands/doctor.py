@@ -20,12 +20,12 @@ from perdure_actors.status import Phase
 from perdure_streams.errors import ConfigError, Unreadable
 from perdure_streams.store import fleet, reading
 from perdure_streams.store.durability import Durability, check_durability, describe
-from perdure_streams.store.exclusive import existing_settings
+from perdure_streams.store.exclusive import NoSuchApp, existing_settings
 from perdure_streams.store.settings import Settings
 from perdure_streams.store.store import Store
 from perdure_streams.store.topology import Topology
 
-# A worker beats several times a second.
+# A worker beats several times a second, so this is worth a word even while its lease lasts.
 SILENT_MS = 2000
 
 
@@ -68,13 +68,13 @@ async def _data(app: App, topology: Topology) -> list[Check]:
     try:
         # Opening the app would create it, and bind it to this seal key and these partitions.
         await existing_settings(topology, app.name)
-    except ConfigError as error:
-        if not str(error).startswith("There is no app"):
-            return [Check("app", "problem", str(error))]
+    except NoSuchApp as error:
         return [
             Check("app", "warning", f"{error} Its first use creates it."),
             Check("seal key", "ok", "It would do for a new app."),
         ]
+    except ConfigError as error:
+        return [Check("app", "problem", str(error))]
     # The server has been judged already, and the rest is worth knowing even if it failed.
     relaxed, partitions = Durability(topology, relaxed=True), wanted_partitions()
     try:
@@ -103,8 +103,7 @@ async def _server(topology: Topology) -> AsyncIterator[Check]:
 
 async def _fleet(app: App, store: Store) -> AsyncIterator[Check]:
     workers, counts = (await fleet.workers(store)).values(), await reading.counts(store)
-    now = store.pipe(0).now()
-    live = [worker for worker in workers if now - worker["beat"] < SILENT_MS]
+    live = [worker for worker in workers if worker["live"]]
     runs = Counter[str]()
     for (_, phase), count in counts.items():
         runs[phase] += count.runs
@@ -120,8 +119,8 @@ async def _fleet(app: App, store: Store) -> AsyncIterator[Check]:
             fix = (f"perdure worker MODULE:APP --queue {queue}",)
             yield Check("workers", "warning", f"None serves the queue {queue}. Start one:", fix)
     for worker in workers if live else ():
-        if worker not in live:
-            silence = duration(now - worker["beat"])
+        if not worker["live"] or worker["silent"] >= SILENT_MS:
+            silence = duration(worker["silent"])
             words = f"Process {worker['pid']} on {worker['host']} has been silent for {silence}."
             yield Check("workers", "warning", words)
     tally = ", ".join(f"{runs[phase]:,} {phase}" for phase in Phase if runs[phase])

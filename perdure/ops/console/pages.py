@@ -76,11 +76,8 @@ def _indexed(where: Filter, counts: dict[tuple[str, str], reading.Count]) -> Fil
 
 
 async def _workers(store: Store) -> list[dict[str, Any]]:
-    found, now = await fleet.workers(store), store.pipe(0).now()
-    return [
-        about | {"name": name, "live": now - about["beat"] < about["lease"]}
-        for name, about in sorted(found.items(), key=lambda item: item[1]["started"])
-    ]
+    found = (about | {"name": name} for name, about in (await fleet.workers(store)).items())
+    return sorted(found, key=lambda worker: worker["started"])
 
 
 async def overview(request: Request) -> Response:

@@ -50,13 +50,11 @@ class Reporter:
             reading.counts(store),
             figures.pending(store),
             figures.memory(store),
-            fleet.workers(store),
+            fleet.live_workers(store),
             self._count_approvals(),
         )
         pending.queues.setdefault(DEFAULT_QUEUE, figures.Backlog(0, 0))
-        now = store.pipe(0).time
-        # The dead are struck off by the living, so the last to die stay listed.
-        alive = sum(now - worker["beat"] <= worker["lease"] for worker in workers.values())
+        now, alive = store.pipe(0).time, len(workers)
         return Fleet(now, [*client.registry.definitions], counts, pending, memory, alive, approvals)
 
     async def _renew(self, store: Store) -> None:

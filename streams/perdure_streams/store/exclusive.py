@@ -26,6 +26,10 @@ from perdure_streams.store.topology import Node, Topology
 PAUSE_SECONDS = 10.0
 
 
+class NoSuchApp(ConfigError):
+    """The server has no app of that name."""
+
+
 class _NoRelay(Relay):
     def wake(self, partition: int) -> None:
         """Letters stay where they are: moving one would change what is being copied."""
@@ -65,8 +69,7 @@ class Exclusive(Store):
             self._doubt = "the server lost data"
 
     async def live_workers(self) -> int:
-        workers = await fleet.workers(self)
-        return sum(self.pipe(0).time - w["beat"] <= w["lease"] for w in workers.values())
+        return len(await fleet.live_workers(self))
 
     async def pause(self, partitions: Iterable[int]) -> bool:
         """Returns whether an import was left unfinished. Waits if another process has the app."""
@@ -149,5 +152,5 @@ async def existing_settings(topology: Topology, app: str) -> Settings:
     prefix = key_prefix(app, 0)
     async with direct(topology, topology.node(prefix)) as connection:
         if not await command(connection, "EXISTS", prefix + "meta"):
-            raise ConfigError(f"There is no app {app} on {topology.label}. Check its name and URL.")
+            raise NoSuchApp(f"There is no app {app} on {topology.label}. Check its name and URL.")
     return await agree(topology, app, 0, Settings.new(topology, None))

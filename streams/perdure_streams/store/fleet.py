@@ -51,13 +51,23 @@ async def consumers(store: Store, partition: int) -> set[str]:
 
 
 async def workers(store: Store, patient: bool = False) -> dict[str, dict[str, Any]]:
-    """The live workers by name: what each says of itself, its lease, and its last beat."""
+    """The listed workers by name: what each says of itself, its lease, and its last beat.
+
+    The dead are struck off by the living, so the last to die stay listed. A worker is `live` until
+    it has been `silent` for its lease, since until then it may still be running steps.
+    """
     flat = await store.request(0, "workers", patient=patient)
-    found = {}
+    found, now = {}, store.pipe(0).time
     for name, value in zip(flat[::2], flat[1::2], strict=True):
         beat, lease, description = value.split(b" ", 2)
-        found[name.decode()] = json.loads(description) | {"beat": int(beat), "lease": int(lease)}
+        silent = now - int(beat)
+        times = {"beat": int(beat), "lease": int(lease), "silent": silent}
+        found[name.decode()] = json.loads(description) | times | {"live": silent <= int(lease)}
     return found
+
+
+async def live_workers(store: Store, patient: bool = False) -> dict[str, dict[str, Any]]:
+    return {name: about for name, about in (await workers(store, patient)).items() if about["live"]}
 
 
 async def evict(store: Store, partition: int, worker: str, crashed: bool) -> int:
