@@ -3,13 +3,15 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from perdure_actors.definitions import Registry, Target
 from perdure_actors.events import run_events
 from perdure_actors.messages import message_letter, refusal, run_id_for
 from perdure_actors.queries import status_of
-from perdure_actors.status import Event, Status
+from perdure_actors.status import Event, Phase, Status
 from perdure_streams import letters
 from perdure_streams.codec import Codec
 from perdure_streams.errors import PerdureError, Unavailable
@@ -53,6 +55,8 @@ class Client:
         self.registry, self.store = registry, store
         self._reply = "s" + store.session
         self._watches: dict[str, list[_Watch]] = {}
+        #: The ids of runs, by the generators of their events.
+        self._followed: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         store.hints[b"ended"] = self._ended
         store.gap_callbacks.append(self._gap)
         store.spawn(self._advise)
@@ -97,7 +101,9 @@ class Client:
         return status_of(record, self.store.vault)
 
     def events(self, run_id: str, after: int) -> AsyncIterator[Event]:
-        return run_events(self.store, run_id, after)
+        events = run_events(self.store, run_id, after)
+        self._followed[events] = run_id
+        return events
 
     def _message(self, target: Target, args: Any, kwargs: Any, watch: bool) -> tuple[str, Letter]:
         plain = target.definition.signature.dump(args, kwargs)
@@ -152,20 +158,20 @@ class Client:
                     watch.tell(_AGAIN)
 
     async def _advise(self) -> None:
-        """Say so when a result is awaited that no worker is going to produce."""
+        """Say so when a result or an event is awaited that no worker is going to produce."""
         oldest: str | None = None
         advised = None
         rounds = 0
         try:
             while True:
                 await asyncio.sleep(ADVICE_SECONDS / 2)
-                previous, oldest = oldest, next(iter(self._watches), None)
+                previous, oldest = oldest, self._longest_awaited()
                 rounds = rounds + 1 if oldest == previous else 0
                 # Long waits are normal, so it asks ever more rarely.
                 due = rounds in (1, 4, 16) or rounds % 64 == 63
                 if due and oldest is not None and oldest != advised:
                     try:
-                        advice = await self._advice(oldest)
+                        advice = await self.advice(oldest)
                     except PerdureError:
                         continue
                     if advice:
@@ -176,13 +182,17 @@ class Client:
                 for watch in watches:
                     watch.failed(Unavailable("The app was closed while a result was awaited."))
 
-    async def _advice(self, run_id: str) -> str | None:
+    def _longest_awaited(self) -> str | None:
+        followed = (run_id for events, run_id in self._followed.items() if events.ag_running)
+        return next(chain(self._watches, followed), None)
+
+    async def advice(self, run_id: str) -> str | None:
+        """Why no worker is going to carry this run on, and the fix; None if one is, or need not."""
         record = await reading.run_record(self.store, run_id)
-        if record is None:
+        if record is None or Phase(record.fields["phase"]).finished:
             return None
         name, queue = record.fields["name"], record.fields.get("queue", "default")
-        workers, now = await fleet.workers(self.store), self.store.pipe(0).now()
-        live = [worker for worker in workers.values() if now - worker["beat"] < 2000]
+        live = (await fleet.live_workers(self.store)).values()
         if not live:
             return (
                 f"no worker of the app {self.registry.name} is running on {self.store.label}. "

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Container, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from perdure_actors.messages import refusal
 from perdure_actors.status import NANO, Event, Phase, moment
@@ -13,7 +13,6 @@ from perdure_streams.entries import Entry
 from perdure_streams.errors import HistoryTrimmed, InvalidArguments
 from perdure_streams.store import reading
 from perdure_streams.store.store import Store
-from perdure_streams.vault import Vault
 
 # Covers a hint that was lost with no reconnect to show for it.
 REREAD_SECONDS = 10.0
@@ -25,15 +24,21 @@ _unsent: dict[tuple[Store, str, int], list[asyncio.Future[reading.Slice | None]]
 _reads: set[asyncio.Task[reading.Slice | None]] = set()
 
 
-def event_of(entry: Entry, vault: Vault, only: Container[str] | None = None) -> Event | None:
-    """With exact values. What shows them to people must mask them first."""
+class Opener(Protocol):
+    """A vault, or what stands in for one."""
+
+    def open(self, payload: bytes) -> Any: ...
+
+
+def event_of(entry: Entry, vault: Opener, only: Container[str] | None = None) -> Event | None:
+    """A vault gives exact values. What shows them to people must mask them first."""
     try:
         return _event_of(entry, vault, only)
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         raise kinds.damaged(entry.seq) from error
 
 
-def _event_of(entry: Entry, vault: Vault, only: Container[str] | None) -> Event | None:
+def _event_of(entry: Entry, vault: Opener, only: Container[str] | None) -> Event | None:
     kind = entry.kind
     if kind == kinds.EVENT:
         kind = entry.info or kind

@@ -10,6 +10,7 @@ _COMMANDS = {
     "approvals.pending() lists": "`perdure approvals` lists",
     "approvals.grants() lists": "`perdure approvals grants` lists",
     'give them expires_in=, or use scope="once"': "give them --expires-in, or use --scope once",
+    ", or use `async with app.worker():`": "",
     "follow from after=": "follow with --after ",
     "Start from after=0": "Leave out --after",
 }

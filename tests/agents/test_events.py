@@ -287,3 +287,23 @@ async def test_an_apps_own_secrets_are_masked_everywhere_and_exact_for_its_code(
     assert [event.data for event in events if event.kind == "event"] == [private]
     assert [view(entry.payload) for entry in stored if entry.name == "found"] == [masked]
     assert not any(secret in repr(stored) for secret in ("blue-heron", "ACME-123456"))
+
+
+async def test_following_a_run_with_no_worker_says_so(app, caplog, monkeypatch):
+    monkeypatch.setattr("perdure_actors.client.ADVICE_SECONDS", 0.05)
+
+    @app.task
+    async def job() -> None: ...
+
+    async def kinds(run):
+        return [event.kind async for event in run.events()]
+
+    async with app:
+        unread = (await job.options(id="unread").spawn()).events()
+        await anext(unread)
+        following = asyncio.create_task(kinds(await job.options(id="followed").spawn()))
+        await until(lambda: "the run followed: no worker" in caplog.text)
+        assert "unread" not in caplog.text
+        await unread.aclose()
+        async with app.worker():
+            assert (await following)[-1] == "end"

@@ -5,6 +5,7 @@ import sys
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
+from perdure.ops.advice import for_operators
 from perdure.ops.text import ago, harmless, one_line
 
 # A worker prints no tables, and starts sooner without rich.
@@ -76,3 +77,8 @@ def since(moment: datetime) -> str:
 def note_if_more(found: int, limit: int) -> None:
     if found > limit:
         print(f"There are more than these {limit}. Raise --limit, or filter.", file=sys.stderr)
+
+
+def note_if_stuck(advice: str | None) -> None:
+    if advice:
+        print(one_line(f"The run cannot go on yet: {for_operators(advice)}"), file=sys.stderr)

@@ -1,5 +1,6 @@
 """`perdure spawn` and `perdure signal`."""
 
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +10,7 @@ from perdure.ops.commands import options
 from perdure.ops.commands.apps import connected, existing_app, find_app
 from perdure.ops.commands.errors import Refused
 from perdure.ops.commands.options import parse_json
-from perdure.ops.commands.output import compact, print_json
+from perdure.ops.commands.output import compact, note_if_stuck, print_json
 from perdure.ops.text import harmless, one_line
 from perdure.ops.views import jsonable
 from perdure_actors.definitions import Target
@@ -46,7 +47,11 @@ def spawn(
 
     async def start(app: App) -> dict[str, Any]:
         run_id = await app.client.send(target, args, kwargs)
-        return {"id": run_id, "result": await _result(app, run_id)} if wait else {"id": run_id}
+        if wait:  # which gives the same advice, if it is still due in a few seconds
+            return {"id": run_id, "result": await _result(app, run_id)}
+        with suppress(Unavailable):  # it has been sent, so its id must be printed
+            note_if_stuck(await app.client.advice(run_id))
+        return {"id": run_id}
 
     outcome = connected(found, start, create=True)
     if as_json:

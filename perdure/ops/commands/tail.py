@@ -10,7 +10,7 @@ from rich.text import Text
 from perdure.app import App
 from perdure.ops.commands import options
 from perdure.ops.commands.apps import connected, existing_app
-from perdure.ops.commands.output import compact, print_json, terminal, text
+from perdure.ops.commands.output import compact, note_if_stuck, print_json, terminal, text
 from perdure.ops.commands.runs import existing_actor
 from perdure.ops.timeline import check_event, existing_run
 from perdure.ops.views import jsonable, knows_secrets, shown
@@ -21,7 +21,6 @@ from perdure_streams.entries import Entry
 from perdure_streams.sanitizer import Sanitizer
 from perdure_streams.store import reading
 from perdure_streams.store.store import Store
-from perdure_streams.vault import Vault
 
 # A view shows no more of one text than this.
 LINE_CHARS = 2000
@@ -45,6 +44,8 @@ def tail(
 
     async def read(app: App) -> None:
         if key is None:
+            if live:
+                note_if_stuck(await app.client.advice(subject))
             entries = _run_entries(app.client.store, subject, after, live)
         else:
             address = await existing_actor(app, subject, key, after)
@@ -82,11 +83,8 @@ async def _run_entries(store: Store, run_id: str, after: int, live: bool) -> Asy
             yield entry
 
 
-class _Views(Vault):
+class _Views:
     """Has no key, and opens a payload to its stored view."""
-
-    def __init__(self) -> None:
-        pass
 
     def open(self, payload: bytes) -> Any:
         return shown(payload)
