@@ -127,8 +127,9 @@ class Approvals:
             if (outcome := await self._order(verb, id, **details)) != MISSING:
                 return outcome
         raise ApprovalNotFound(
-            f"No request {id} is pending: it has been decided, has timed out, or its run has "
-            "ended. approvals.pending() lists those that are."
+            f"No request with the id {id} is pending. Give a request's own id, in full; if that "
+            "is one, it has been decided, has timed out, or its run has ended. "
+            "approvals.pending() lists those that are pending."
         )
 
     async def _order(self, verb: str, id: str, **details: object) -> Any:

@@ -1,12 +1,14 @@
 """`perdure approvals`."""
 
 import getpass
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict, replace
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
-from perdure.agents.records import ApprovalRequest, Scope
+from perdure.agents.records import ApprovalNotFound, ApprovalRequest, Scope
+from perdure.app import App
 from perdure.ops.commands import options
 from perdure.ops.commands.apps import connected, existing_app
 from perdure.ops.commands.errors import Refused
@@ -14,9 +16,14 @@ from perdure.ops.commands.output import compact, draw, note_if_more, print_json,
 from perdure.ops.text import one_line
 from perdure.ops.views import jsonable
 
+T = TypeVar("T")
+MOST_SUGGESTED = 5
+
 approvals = typer.Typer()
 
-RequestArgument = Annotated[str, typer.Argument(metavar="REQUEST", help="The id of a request.")]
+RequestArgument = Annotated[
+    str, typer.Argument(metavar="REQUEST", help="The id of a request, or of a run that has one.")
+]
 ByOption = Annotated[str | None, typer.Option(help="Who decides. By default, your login name.")]
 
 
@@ -66,6 +73,32 @@ def _draw_requests(requests: list[ApprovalRequest]) -> None:
     draw(rows)
 
 
+async def _decide(app: App, word: str, decide: Callable[[str], Awaitable[T]]) -> tuple[str, T]:
+    """Decide the request that a word names. Gives the request's id, and the outcome."""
+    try:
+        return word, await decide(word)
+    except ApprovalNotFound:
+        waiting = await app.approvals.pending()
+        own = [request for request in waiting if request.run_id == word]
+        if len(own) > 1:
+            raise Refused(f"The run {word} has {len(own)} requests. {_offer(own)}") from None
+        if not own:
+            # A mistyped beginning could be that of another request, so none is taken for whole.
+            if begun := [request for request in waiting if request.id.startswith(word)]:
+                raise Refused(f"{word} is only the beginning of an id. {_offer(begun)}") from None
+            raise
+    (request,) = own
+    # The run may have moved on to another request than the one that the approver has read.
+    asked = f"{request.id}: {request.tool} {compact(jsonable(request.args))}"
+    typer.echo(one_line(f"The run's request is {asked}"), err=True)
+    return request.id, await decide(request.id)
+
+
+def _offer(requests: list[ApprovalRequest]) -> str:
+    ids = " or ".join(f"{request.id} ({request.tool})" for request in requests[:MOST_SUGGESTED])
+    return f"Give {ids}. `perdure approvals` lists them all, with their arguments."
+
+
 @approvals.command()
 def grant(
     context: typer.Context,
@@ -78,7 +111,10 @@ def grant(
 ) -> None:
     """Allow a request."""
     who, found = by or getpass.getuser(), existing_app(_app(context, app))
-    given = connected(found, lambda app: app.approvals.grant(request, scope, expires_in, who))
+    _, given = connected(
+        found,
+        lambda a: _decide(a, request, lambda id: a.approvals.grant(id, scope, expires_in, who)),
+    )
     if as_json:
         print_json(asdict(given))
     else:
@@ -97,8 +133,10 @@ def deny(
 ) -> None:
     """Refuse a request."""
     who, found = by or getpass.getuser(), existing_app(_app(context, app))
-    connected(found, lambda app: app.approvals.deny(request, reason, who))
-    _done("denied", request, as_json)
+    denied, _ = connected(
+        found, lambda a: _decide(a, request, lambda id: a.approvals.deny(id, reason, who))
+    )
+    _done("denied", denied, as_json)
 
 
 @approvals.command()
