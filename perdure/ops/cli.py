@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Collection
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -79,10 +79,20 @@ def build(wanted: Collection[str]) -> typer.Typer:
     return cli
 
 
+def _tidy_flags(command: Any) -> None:
+    """Typer's help would show `--json <bool>`, as if a flag took a value."""
+    for parameter in command.get_params(typer.Context(command)):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _tidy_flags(subcommand)
+
+
 def run() -> None:
     # While completing, the shell passes the words in one of these variables.
     typed = os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS") or ""
-    cli = build([*sys.argv[1:2], *typed.split()[1:2]])
+    cli = typer.main.get_command(build([*sys.argv[1:2], *typed.split()[1:2]]))
+    _tidy_flags(cli)
     try:
         cli(prog_name="perdure")
     except Exception as error:

@@ -43,6 +43,8 @@ class Fold:
     def __init__(self, vault: Vault) -> None:
         self._vault = vault
         self.arguments = self.result = b""
+        #: What the run's message carries.
+        self.options: dict[str, Any] = {}
         self._spans: list[Span] = []
         self._open: dict[str, Span] = {}
         # Only the spans that are shown in the end have their payloads decoded.
@@ -112,15 +114,16 @@ class Fold:
     # The run's turns.
 
     def _on_delayed(self, entry: Entry) -> None:
-        self.arguments = entry.payload
+        self.arguments, self.options = entry.payload, entry.info or {}
         self._begin("delay", entry, "timer", "delay")
 
     def _on_message(self, entry: Entry) -> None:
-        self.arguments = entry.payload
+        self.arguments, self.options = entry.payload, entry.info or {}
         self._close("delay", entry.time)
         self._begin("queue", entry, "queue", "queued")
 
     def _on_continue(self, entry: Entry) -> None:
+        self.options = entry.info[0] if entry.info else {}
         self._drop_open(entry.time)
         self._keep(self._point(entry, "resume", "continued as new"), entry)
 

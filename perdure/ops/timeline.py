@@ -4,7 +4,7 @@ Times are the server's, in milliseconds. Values are sanitized views made of JSON
 still the user's: whatever draws it must keep it from being taken for markup or terminal codes.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from perdure.ops.spans import Fold, Span
@@ -23,6 +23,19 @@ MOST_BYTES = 32 * 2**20
 
 
 @dataclass
+class BudgetLimits:
+    """A budget that a run is under: its own, or that of the ancestor `run`."""
+
+    run: str
+    tokens: int | None
+    cost: float | None
+
+    def __str__(self) -> str:
+        tokens = "" if self.tokens is None else f"{self.tokens:,} tokens"
+        return ", ".join(filter(None, (tokens, "" if self.cost is None else f"cost {self.cost:g}")))
+
+
+@dataclass
 class Timeline:
     status: Status
     spans: list[Span]
@@ -31,13 +44,17 @@ class Timeline:
     end: int
     arguments: Any = None
     result: Any = None
+    #: The outermost first.
+    budgets: list[BudgetLimits] = field(default_factory=list)
     #: If some of the run was left out, the event after which it begins. Pass it as `after`.
     more_after: int | None = None
     #: Whether retention has removed some of its history.
     trimmed: bool = False
 
 
-async def timeline(store: Store, run_id: str, after: int | None = None) -> Timeline:
+async def timeline(
+    store: Store, run_id: str, after: int | None = None, most: int | None = None
+) -> Timeline:
     """Of a huge run, the beginning and the end; or with `after`, what follows that event."""
     record = await existing_run(store, run_id)
     check_event(record.fields["actor"], after, record.cursor)
@@ -53,12 +70,13 @@ async def timeline(store: Store, run_id: str, after: int | None = None) -> Timel
         if (reached := await _read(store, found, fold, low, high)) < high:
             cuts.append(reached)
     spans = fold.spans(status, end)
-    if len(spans) > MOST_SPANS:
-        head = MOST_SPANS // 6 if after is None else MOST_SPANS
+    if len(spans) > (most := most or MOST_SPANS):
+        head = most // 6 if after is None else most
         cuts.append(spans[head].seq - 1)
-        del spans[head : len(spans) - (MOST_SPANS - head)]
+        del spans[head : len(spans) - (most - head)]
     found.spans = sorted(map(fold.described, spans), key=lambda span: (span.start, span.seq))
     found.more_after = min(cuts, default=None)
+    found.budgets = [BudgetLimits(*budget) for budget in fold.options.get("budgets", ())]
     found.arguments = shown(fold.arguments)
     found.result = shown(fold.result) if status.phase.finished else None
     return found

@@ -324,3 +324,96 @@ async def test_show_makes_up_no_result_for_a_run_that_retention_removed(perdure,
     shown = (await perdure("show", "old")).out
     assert "Retention has removed" in shown and "null" not in shown
     assert (await perdure("show", "old", "--json")).json["trimmed"]
+
+
+async def test_a_request_is_found_by_its_run_if_that_has_only_one(perdure, deploy):
+    code = deploy("""
+        import asyncio
+
+        @app.task
+        async def pay() -> None:
+            await asyncio.gather(*(require_approval("pay", {"n": n}) for n in (1, 2)))
+    """)
+
+    async def both():
+        found = await code.app.approvals.pending()
+        return len(found) == 2 and sorted(found, key=lambda request: request.args["n"])
+
+    async with code.app.worker():
+        run = await code.pay.spawn()
+        first, second = await until(both)
+        (await perdure("approvals", "grant", run.id)).refused(2, "has 2", first.id, second.id)
+        (await perdure("approvals", "deny", first.id[:8])).refused(2, f"Give {first.id} (pay).")
+        assert await both()
+        await perdure("approvals", "grant", first.id)
+        denied = await perdure("approvals", "deny", run.id, "--json")
+        assert denied.json == {"denied": second.id} and 'pay {"n": 2}' in denied.err
+        await phase(run, "failed")
+        (await perdure("approvals", "grant", run.id)).refused(1, "a request's own id")
+
+
+async def test_spawn_and_show_say_when_no_worker_can_take_the_run(perdure, deploy):
+    code = deploy(SHOP)
+    spawned = await perdure("spawn", "basket", "--id", "b")
+    assert spawned.out == "b\n"
+    for outcome in (spawned, await perdure("show", "b")):
+        assert "Start one with `perdure worker MODULE:APP`.\n" in outcome.err
+    async with code.app.worker():
+        assert (await perdure("spawn", "wait")).err == ""
+        assert "--queue gpu" in (await perdure("spawn", "wait", "--queue", "gpu")).err
+        await code.app.get_run("b").result()
+    assert (await perdure("show", "b")).err == ""
+
+
+async def test_show_is_brief_about_a_crowd_and_gives_the_budgets(perdure, deploy):
+    code = deploy("""
+        import asyncio
+        from perdure import Budget, continue_as_new
+
+        @app.task
+        async def child(n: int) -> int:
+            if n == 0:
+                continue_as_new(1)
+            return 1 // (n - 55)
+
+        @app.task
+        async def crowd() -> None:
+            own = child.options(id="own", budget=Budget(cost=0.5))(0)
+            await asyncio.gather(own, *map(child, range(1, 60)), return_exceptions=True)
+    """)
+    async with code.app.worker():
+        await code.crowd.options(id="c", budget=code.Budget(tokens=5000))()
+    brief = (await perdure("show", "c")).out
+    assert len(brief.splitlines()) < 60 and "5,000 tokens" in brief
+    assert "child  failed" in brief and "and 50 done: perdure ls --parent c" in brief
+    assert (await perdure("show", "c", "--all")).out.count("── child") == 60
+    assert "cost 0.5; 5,000 tokens, shared under c" in (await perdure("show", "own")).out
+    budgets = (await perdure("show", "c", "--json")).json["budgets"]
+    assert budgets == [{"run": "c", "tokens": 5000, "cost": None}]
+
+
+async def test_what_a_task_group_failed_with_is_shown_everywhere(perdure, deploy, caplog):
+    code = deploy("""
+        import asyncio
+
+        async def fail():
+            raise ValueError("the cause")
+
+        @app.task
+        async def grouped() -> None:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(fail())
+    """)
+    async with code.app.worker():
+        said = [(await perdure("spawn", "grouped", "--id", "g", "--wait")).err]
+        said.append((await code.app.get_run("g").status()).error)
+    for words in (["ls"], ["show", "g"]):
+        said += [(await perdure(*words, *app)).out for app in ([], ["--app", code.app.name])]
+    for text in (*said, caplog.text):
+        assert "ValueError: the cause" in text
+
+
+@pytest.mark.parametrize("words", [[], ["cancel"], ["tail"], ["approvals", "grant"]])
+async def test_help_shows_no_value_for_a_flag(perdure, words):
+    shown = (await perdure(*words, "--help")).out
+    assert "--help" in shown and "bool" not in shown.lower()

@@ -1,5 +1,6 @@
 """`perdure show`."""
 
+from collections import Counter
 from dataclasses import asdict, replace
 from typing import Annotated
 
@@ -16,6 +17,7 @@ from perdure.ops.commands.output import (
     coloured,
     compact,
     draw,
+    note_if_stuck,
     print_json,
     since,
     table,
@@ -26,9 +28,22 @@ from perdure.ops.text import duration
 from perdure.ops.timeline import Timeline, timeline
 from perdure.ops.tree import Node, tree
 from perdure.ops.views import knows_secrets, status_view
+from perdure_actors.status import Phase
 
 BAR_COLUMNS = 20
 DETAIL_CHARS = 160
+# Without --all: the rows of the timeline, and the children of each run.
+BRIEF_SPANS, BRIEF_CHILDREN = 36, 10
+# Of too many children, those in the earlier of these phases are drawn.
+BY_INTEREST = (
+    Phase.PARKED,
+    Phase.FAILED,
+    Phase.RUNNING,
+    Phase.WAITING,
+    Phase.QUEUED,
+    Phase.CANCELLED,
+    Phase.DONE,
+)
 # Kinds of span whose name mostly repeats the kind.
 UNNAMED = ("queue", "timer", "parked", "resume")
 
@@ -38,13 +53,19 @@ def show(
     after: Annotated[
         int | None, typer.Option(min=0, help="Of a long run, the part after this event.")
     ] = None,
+    whole: Annotated[
+        bool, typer.Option("--all", help="Draw up to 300 rows of timeline and 200 descendants.")
+    ] = False,
     app: options.AppOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Draw what a run did and when, and its tree of children."""
 
-    async def read(app: App) -> tuple[Timeline, Node]:
-        line, root = await timeline(app.client.store, run, after), await tree(app.client.store, run)
+    async def read(app: App) -> tuple[Timeline, Node, str | None]:
+        line = await timeline(
+            app.client.store, run, after, None if whole or as_json else BRIEF_SPANS
+        )
+        root = await tree(app.client.store, run)
         children = [child.status.id for child in root.children]
         line.status = replace(await status_view(app, line.status), children=children)
         for _, node in root.walk():
@@ -52,20 +73,26 @@ def show(
         for span in line.spans:
             if span.kind == "step" and span.state != "ok" and not knows_secrets(app):
                 span.value = None  # streamed text, of which there is no stored view
-        return line, root
+        return line, root, await app.client.advice(run)
 
-    line, root = connected(existing_app(app), read)
+    line, root, advice = connected(existing_app(app), read)
     if as_json:
         print_json(asdict(line) | {"tree": asdict(root)})
-        return
+    else:
+        _draw(line, root, whole)
+    note_if_stuck(advice)
+
+
+def _draw(line: Timeline, root: Node, whole: bool) -> None:
     draw(_summary(line), "", _waterfall(line))
     if line.trimmed:
         part = "some of its history" if line.spans else "its history and its outcome"
         draw(text(f"Retention has removed {part}.", "dim"))
     if line.more_after is not None:
-        draw(text(f"Some of it is left out. See that with --after {line.more_after}.", "dim"))
+        how = f"--after {line.more_after}" + ("" if whole else ", or more at once with --all")
+        draw(text(f"Some of it is left out. See that with {how}.", "dim"))
     if root.children:
-        draw("", _branch(root))
+        draw("", _branch(root, None if whole else BRIEF_CHILDREN))
 
 
 def _summary(line: Timeline) -> Table:
@@ -77,6 +104,10 @@ def _summary(line: Timeline) -> Table:
         "project": status.project,
         "session": status.session,
         "spent": (usage.tokens or usage.cost) and f"{usage.tokens:,} tokens, cost {usage.cost:g}",
+        "budget": "; ".join(
+            str(budget) if budget.run == status.id else f"{budget}, shared under {budget.run}"
+            for budget in reversed(line.budgets)
+        ),
         "arguments": line.arguments and compact(line.arguments),
         "result": status.phase == "done" and status.ended and compact(line.result),
         "waiting for": status.waiting_for,
@@ -135,12 +166,15 @@ def _described(span: Span) -> Text:
     return described
 
 
-def _branch(node: Node) -> Tree:
+def _branch(node: Node, most: int | None) -> Tree:
     status = node.status
     notes = filter(None, (status.id, node.bond, status.error or status.waiting_for))
     parts = (text(status.name), coloured(status.phase), text("  ".join(notes), "dim"))
     branch = Tree(Text("  ").join(parts))
-    branch.children += map(_branch, node.children)
-    if node.more:
-        branch.add(text(f"and more: perdure ls --parent {status.id}", "dim"))
+    ranked = sorted(node.children, key=lambda child: BY_INTEREST.index(child.status.phase))
+    left_out = {child.status.id: child.status.phase for child in ranked[most or len(ranked) :]}
+    branch.children += (_branch(c, most) for c in node.children if c.status.id not in left_out)
+    rest = [f"{count} {phase}" for phase, count in Counter(left_out.values()).items()]
+    if rest := rest + ["more"] * node.more:
+        branch.add(text(f"and {', '.join(rest)}: perdure ls --parent {status.id}", "dim"))
     return branch
