@@ -59,7 +59,8 @@ async def _within_budgets(attempt: Attempt) -> AsyncIterator[None]:
             if what := _overspent(spent, tokens, cost):
                 raise BudgetExceeded(
                     f"The step {attempt.step.name} was not started: the run {owner} and its "
-                    f"descendants have spent {what}. Start a new run with a larger Budget.",
+                    f"descendants have spent {what}. A run keeps its budget, even if it is resumed "
+                    "or its id is given again. Start one with a larger Budget under a new id.",
                     owner,
                     Budget(tokens, cost),
                     spent,

@@ -176,3 +176,15 @@ async def test_totals_are_exact_and_the_budget_holds_across_crashes(fleet):
     assert status.usage == Usage(2000 + 24 * 7, 24 * 3, 0.024)
     assert (status.own_usage.tokens, sorted(children)) == (60, [60, 60, 2060])
     assert len(fleet.notes()) == 24 + 2 * 3
+
+
+async def test_the_advice_for_a_spent_budget_works(app):
+    @app.task
+    async def agent() -> None:
+        await spend(10)
+
+    async with app.worker():
+        for tokens in (0, 100):
+            with pytest.raises(BudgetExceeded, match="larger Budget under a new id"):
+                await agent.options(id="old", budget=Budget(tokens=tokens))()
+        await agent.options(id="new", budget=Budget(tokens=100))()

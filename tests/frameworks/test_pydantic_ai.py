@@ -167,3 +167,16 @@ async def test_tools_added_to_one_run_are_refused(app):
     async with app.worker():
         with pytest.raises(UserError, match="perdure"):
             await answer()
+
+
+async def test_an_agent_without_the_capability_does_not_reach_its_provider(app, model):
+    agent = Agent(MODEL)
+
+    @app.task
+    async def ask() -> str:
+        return (await agent.run("go")).output
+
+    async with app.worker():
+        await phase(run := await ask.spawn(), "failed")
+        assert "NotDurable" in (await run.status()).error
+    assert model.requests == []
