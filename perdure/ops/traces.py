@@ -53,7 +53,7 @@ class Tracing(Observer):
     @contextmanager
     def _step(self, attempt: Attempt) -> Iterator[None]:
         run, name = attempt.run, attempt.step.name
-        attributes = self._attributes(run.name, run.id, run.options) | {
+        attributes: dict[str, Any] = self._attributes(run.name, run.id, run.options) | {
             "perdure.step.name": name,
             "perdure.step.attempt": attempt.attempt,
             "perdure.step.arguments": attempt.call.shown,

@@ -2,7 +2,7 @@ import html
 import random
 import re
 
-from perdure import Actor, current_step, emit, handler, require_approval, step, wait_signal
+from perdure import Actor, Budget, current_step, emit, handler, require_approval, step, wait_signal
 from perdure.ops.console import actions, pages
 from tests.support.processes import phase, until
 
@@ -248,3 +248,12 @@ async def test_a_long_field_does_not_crowd_out_an_actors_others(app, web):
     async with app.worker():
         await Notes.ref("k").fill()
     assert "the last field" in (await web.get("/actor?type=Notes&key=k")).text
+
+
+async def test_a_run_shows_its_budget(app, web):
+    @app.task
+    async def job() -> None: ...
+
+    async with app.worker():
+        await job.options(id="j", budget=Budget(tokens=5000, cost=2))()
+    assert "5,000 tokens, cost 2" in (await web.get("/run?id=j")).text

@@ -168,7 +168,10 @@ def _described(span: Span) -> Text:
 
 def _branch(node: Node, most: int | None) -> Tree:
     status = node.status
-    notes = filter(None, (status.id, node.bond, status.error or status.waiting_for))
+    detail = text(status.error or status.waiting_for)
+    if most is not None:
+        detail.truncate(DETAIL_CHARS // 2, overflow="ellipsis")
+    notes = filter(None, (status.id, node.bond, detail.plain))
     parts = (text(status.name), coloured(status.phase), text("  ".join(notes), "dim"))
     branch = Tree(Text("  ").join(parts))
     ranked = sorted(node.children, key=lambda child: BY_INTEREST.index(child.status.phase))
