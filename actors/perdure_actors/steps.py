@@ -12,7 +12,7 @@ from anyio import to_thread
 from perdure_actors.context import current
 from perdure_actors.definitions import check_name
 from perdure_actors.durations import Duration, seconds
-from perdure_actors.errors import NotDurable
+from perdure_actors.errors import Incurable, NotDurable, OutcomeUnknown, RetryAfter
 from perdure_actors.options import Retry
 from perdure_actors.seams import Gate
 from perdure_actors.signature import Signature
@@ -21,6 +21,9 @@ from perdure_streams.ids import random_id
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# How often a step with no retry policy may ask to be tried again.
+UNPLANNED_ATTEMPTS = 25
 
 
 class StepInfo:
@@ -42,7 +45,12 @@ class StepInfo:
     def usage(self, input_tokens: int = 0, output_tokens: int = 0, cost: float = 0.0) -> None:
         """Add to what the run has spent. Outside a run there is nothing to add to."""
 
+    async def never_again(self) -> None:
+        """The step is about to call one that is at_most_once, so it must not be repeated."""
 
+
+#: The names of all the steps that this process has declared.
+declared_steps: set[str] = set()
 running_step: ContextVar[StepInfo | None] = ContextVar("perdure.step", default=None)
 
 
@@ -82,6 +90,7 @@ class Step(Generic[P, R]):
         self.what = f"the result of step {self.name}"
         self.subject = f"The result of step {self.name}"
         self._check()
+        declared_steps.add(self.name)
 
     def _check(self) -> None:
         if self.retry is not None and not isinstance(self.retry, Retry):
@@ -98,6 +107,26 @@ class Step(Generic[P, R]):
             return
         raise ConfigError(f"The step {self.name} {problem}.")
 
+    def retry_delay(self, error: Exception, attempt: int) -> float | None:
+        """The seconds until the attempt after this one, or None if there is to be none."""
+        retry = self.retry
+        most = retry.attempts if retry else UNPLANNED_ATTEMPTS
+        if attempt >= most or isinstance(error, Incurable):
+            return None
+        if isinstance(error, RetryAfter):
+            return error.seconds
+        try:
+            return retry.wait(attempt) if retry and retry.covers(error) else None
+        except Exception as fault:
+            error.add_note(f"The test in Retry(on=) raised {type(fault).__name__}.")
+            return None
+
+    def unknown_outcome(self, reason: str) -> OutcomeUnknown:
+        return OutcomeUnknown(
+            f"Whether the step {self.name} took effect is unknown: {reason}. It will not be "
+            "started again. Catch OutcomeUnknown, and find out in another step."
+        )
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
@@ -112,7 +141,10 @@ class Step(Generic[P, R]):
         return call
 
     async def just_run(self, args: Any, kwargs: Any) -> Any:
-        token = running_step.set(running_step.get() or StepInfo())
+        info = running_step.get() or StepInfo()
+        if self.at_most_once:
+            await info.never_again()
+        token = running_step.set(info)
         try:
             if self.is_async:
                 return await self.fn(*args, **kwargs)

@@ -1,7 +1,7 @@
 """A handler's side of an approval: asking, waiting, and the audit trail in its own stream."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
 from functools import partial
 from typing import Any, get_args
 
@@ -10,6 +10,7 @@ from perdure.agents.desk import INLINE_BYTES, MOST_REQUESTS, Desk, desk_for, req
 from perdure.agents.records import APPROVAL, Approval, Denied, Scope
 from perdure_actors.durations import Duration, seconds
 from perdure_actors.primitives import handler_context
+from perdure_actors.replay.awaits import prerequisite
 from perdure_actors.replay.calls import HandlerContext
 from perdure_actors.replay.journal import SIDE
 from perdure_actors.replay.unwinding import Call
@@ -30,17 +31,26 @@ SCOPES: tuple[Scope, ...] = get_args(Scope)
 EVENT_BYTES = 16 * PAYLOAD_BYTES
 
 
-async def require_approval(
+def require_approval(
     tool: str,
     args: object = None,
     timeout: Duration | None = None,
     scopes: Iterable[Scope] = ("once",),
-) -> Approval:
+) -> Coroutine[Any, Any, Approval]:
     """Wait until a person or a standing grant allows this call. It holds no worker meanwhile.
 
     Raises `Denied` if it is refused, or not answered within `timeout`. `scopes` are the standing
     grants that the call accepts; it can always be granted `once`.
     """
+    request = _approval(tool, args, timeout, scopes)
+    request.__qualname__ = "require_approval"  # type: ignore[attr-defined]
+    # Without its `await`, the handler would go on to the very thing that needs approving.
+    return prerequisite(request)
+
+
+async def _approval(
+    tool: str, args: object, timeout: Duration | None, scopes: Iterable[Scope]
+) -> Approval:
     context = handler_context("require_approval()")
     tool = check_key("The name of a tool", tool)
     terms = checked_terms(timeout, scopes)

@@ -43,8 +43,8 @@ MUTANTS = (
     Mutant(
         "an at-most-once step starts before that is committed",
         "perdure_actors/worker/attempts.py",
-        "self.call.shown]))\n                await feed.durable(feed.building)",
-        "self.call.shown]))",
+        "        await feed.durable(self._once)\n",
+        "",
     ),
     Mutant(
         "a release overlooks what has just arrived",

@@ -1,4 +1,4 @@
-"""A real mail server, and the ticket poller on real worker processes."""
+"""A real mail server with the ticket poller on real workers, and a step that notes its text."""
 
 import asyncio
 import email
@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 from aiosmtpd.smtp import SMTP
+
+from perdure import step
 
 EXAMPLE = (Path(__file__).parents[2] / "examples" / "ticket_poller.py").read_text()
 
@@ -62,3 +64,17 @@ async def desk(fleet, monkeypatch):
     yield desk
     desk.answering.set()
     server.close()
+
+
+@pytest.fixture
+def sent():
+    return []
+
+
+@pytest.fixture
+def send(sent):
+    @step
+    async def send(text: str) -> None:
+        sent.append(text)
+
+    return send

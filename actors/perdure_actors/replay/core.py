@@ -11,8 +11,8 @@ Entries become known in the order of the stream, so knowing more of them never c
 
 Calls that have no record are held back until nothing is claimable. By then, with unchanged code,
 every record has been claimed. So if such a call finds unclaimed records of its own name, the code
-has changed in a way that replay cannot be sure about, and the run parks. Otherwise the call is
-issued: written into a commit, or handed out as a step to run.
+has changed in a way that replay cannot be sure about, and the run parks; renames.py has one more
+such case. Otherwise the call is issued: written into a commit, or handed out as a step to run.
 """
 
 import asyncio
@@ -25,7 +25,8 @@ from operator import attrgetter
 from typing import Any
 
 from perdure_actors.durations import milliseconds
-from perdure_actors.replay import logs
+from perdure_actors.replay import awaits, logs
+from perdure_actors.replay.divergence import divergence
 from perdure_actors.replay.journal import SIDE, Journal
 from perdure_actors.replay.loop import Loop, Timer
 from perdure_actors.replay.unwinding import Call, Unwinding
@@ -70,10 +71,11 @@ class Replay:
         self._waiters: dict[str, deque[asyncio.Future[Entry]]] = {}
         self._queue: list[int] = []
         self._claimable: dict[int, Entry] = {}
-        self._unclaimed: dict[str, dict[str, Entry]] = {}
+        #: The records that no call has asked for yet, by name and key.
+        self.unclaimed: dict[str, dict[str, Entry]] = {}
         if journal.outcomes or journal.issued:
             for record in sorted(journal.comparable(), key=attrgetter("seq")):
-                self._unclaimed.setdefault(record.name, {})[record.key] = record
+                self.unclaimed.setdefault(record.name, {})[record.key] = record
         for interrupt in journal.interrupts:
             self._offer(interrupt)
 
@@ -110,11 +112,15 @@ class Replay:
             if self._queue:
                 if self._deliver(self._claimable.pop(heappop(self._queue))):
                     loop.run_until_idle()
-            elif not (self._unclaimed and self._reconcile(commit)):
+            elif not (self.unclaimed and self._reconcile(commit)):
                 break
-        while self._unclaimed and root.done() and self._reconcile(commit):
+        while self.unclaimed and root.done() and self._reconcile(commit):
             pass
         self.replaying = False
+        if loop.prerequisites and any(call.acts for call in self._held):
+            awaits.check_prerequisites(loop)
+        if loop.fault is not None:
+            self._held = deque(call for call in self._held if not call.acts)
         if self.divergence is None and (self._held or self._after):
             self._issue(commit, root.done() or loop.fault is not None)
 
@@ -210,14 +216,14 @@ class Replay:
             call.recorded = True
         else:
             self._held.append(call)
-        if self._unclaimed:
+        if self.unclaimed:
             self._claim(name, key)
         return call
 
     def _claim(self, name: str, key: str) -> None:
-        records = self._unclaimed.get(name)
+        records = self.unclaimed.get(name)
         if records and records.pop(key, None) and not records:
-            del self._unclaimed[name]
+            del self.unclaimed[name]
 
     def record(
         self,
@@ -344,13 +350,13 @@ class Replay:
         for call in self._held:
             if call.adopted or call.key in journal.voided or call.key in journal.issued:
                 continue
-            records = self._unclaimed.get(call.name)
+            records = self._rivals(call)
             # Under "rerun" only records from after the resume matter, and they come last.
             rerun = journal.policy == "rerun"
             for old in (reversed if rerun else iter)(records.values()) if records else ():
                 policy = journal.policy if old.seq < journal.policy_since else "park"
                 if policy == "park":
-                    self.divergence = _divergence(call, old)
+                    self.divergence = divergence(call, old)
                     return False
                 if policy == "keep":
                     self._adopt(call, old, commit)
@@ -358,22 +364,19 @@ class Replay:
                 break
         return False
 
+    def _rivals(self, call: Call) -> dict[str, Entry] | None:
+        """The unclaimed records that this call may be a changed form of."""
+        former = call.former
+        if call.name in self.unclaimed or former is None:
+            return self.unclaimed.get(call.name)
+        records = self.unclaimed.get(former.name)
+        return {former.key: former} if records and former.key in records else records
+
     def _adopt(self, call: Call, old: Entry, commit: Commit) -> None:
-        self._claim(call.name, old.key)
-        self.journal.alias(old.key, call.key)
+        self._claim(old.name, old.key)
+        self.journal.alias(old.key, call.key, call.name)
         commit.append(Entry(kinds.ALIAS, self.run, call.key, call.name, old.key))
         if (outcome := self.journal.outcomes.get(call.key)) is not None:
             self._offer(outcome)
         # A step that had only begun is handed out, to be given its unknown outcome.
         call.adopted = outcome is not None or call.step is None
-
-
-def _divergence(call: Call, record: Entry) -> str:
-    return (
-        f"The code no longer makes the calls that this run recorded.\n"
-        f"  recorded (event {record.seq}): {record.name}({record.info[1]})\n"
-        f"  attempted: {call.name}({call.shown})\n"
-        'Restore the code, or resume with on_divergence="keep" to accept the record or "rerun" '
-        "to make the call anew. If the code is the same, its arguments vary from one execution "
-        "to the next: take the time, ids and random numbers from now(), uuid() and rng()."
-    )

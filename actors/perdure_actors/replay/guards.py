@@ -1,25 +1,21 @@
-"""Catches the mistakes that a private loop cannot see: blocking calls, and forgotten awaits.
+"""Catches the mistakes that a private loop cannot see: calls that block.
 
 This is a safety net for common slips, and no sandbox. What it does in a handler depends only on
 the handler's code, so replay agrees with it.
 """
 
-import dis
 import logging
 import sys
 import time
-import warnings
 from asyncio import events
 from functools import cache, partial
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from traceback import walk_stack
-from types import FrameType
 from typing import Any
+from weakref import ref
 
 from perdure_actors.context import current
 from perdure_actors.errors import NotDurable
-from perdure_actors.steps import Step
-from perdure_actors.tasks import Startable
 
 log = logging.getLogger("perdure")
 
@@ -39,8 +35,6 @@ _BLOCKING = {
 }
 #: What logging, imports and debuggers do is no effect of the handler's.
 _SPARED = {"logging", "importlib", "bdb", "pydevd", "_pydevd_bundle"}
-#: Instructions that throw a value away, test it or format it.
-_USES_UP = ("POP_TOP", "POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT", "FORMAT_")
 
 
 class Guarded:
@@ -48,23 +42,28 @@ class Guarded:
 
     closed: bool
     fault: BaseException | None
+    #: Calls that have to be awaited before the handler starts anything else.
+    prerequisites: "list[ref[Any]] | None" = None
 
 
 def refusal(what: str) -> NotDurable:
-    return NotDurable(
+    return _logged(
         f"A handler tried to {what}, which replay could not repeat. Move that code into a "
         "function marked @step, and await it."
     )
 
 
-def _handler() -> str:
+def _logged(message: str) -> NotDurable:
+    """The handler, or a library that it uses, may well catch the error and carry on."""
+    log.warning("%s", message)
+    return NotDurable(message)
+
+
+def handler_name() -> str:
     context: Any = current.get()
     if context is None or not context.in_handler:
         return "A handler"
     return f"The handler {context.definition.name}"
-
-
-# Blocking calls.
 
 
 @cache
@@ -90,12 +89,12 @@ def _refuse(event: str, args: tuple[Any, ...]) -> None:
     if not isinstance(events._get_running_loop(), Guarded) or args == (0,) or _is_spared():
         return
     if event == "time.sleep":
-        raise NotDurable(
-            f"{_handler()} called time.sleep(), which would stall every run on its worker. "
+        raise _logged(
+            f"{handler_name()} called time.sleep(), which would stall every run on its worker. "
             "Use `await asyncio.sleep(...)`, which outlasts restarts too."
         )
-    raise NotDurable(
-        f"{_handler()} tried to {_BLOCKING[event]}, which would happen again on every replay. "
+    raise _logged(
+        f"{handler_name()} tried to {_BLOCKING[event]}, which would happen again on every replay. "
         "Move that code into a function marked @step, and await it. A plain def step may block."
     )
 
@@ -108,7 +107,7 @@ def _is_spared() -> bool:
 
 def report_stall(seconds: float) -> None:
     """Call this in the context of the handler that held the thread."""
-    name, token = _handler(), current.set(None)  # or replay would mute it
+    name, token = handler_name(), current.set(None)  # or replay would mute it
     log.warning(
         "%s blocked its worker for %.1f s, and will again on replay. Wait with "
         "`await asyncio.sleep(...)`, and move blocking or long work into a plain def @step.",
@@ -116,48 +115,3 @@ def report_stall(seconds: float) -> None:
         seconds,
     )
     current.reset(token)
-
-
-# Forgotten awaits.
-
-
-def _never_awaited(warn: Any, coroutine: Any) -> None:
-    """Python calls this when it frees a coroutine that was never started."""
-    loop: object = events._get_running_loop()
-    owner = coroutine.cr_frame.f_locals.get("self")
-    name = owner.target.definition.name if isinstance(owner, Startable) else coroutine.__qualname__
-    advice = f"{name}() was called and never awaited, so it did not run. Put `await` before it."
-    if not isinstance(loop, Guarded):
-        if isinstance(owner, Startable | Step):
-            log.error("%s", advice)
-        if coroutine.cr_origin is not None:
-            warn(coroutine)  # it says where the coroutine was made
-        else:  # Python's own would blame this line
-            message = f"coroutine {coroutine.__qualname__!r} was never awaited"
-            warnings.warn(message, RuntimeWarning, stacklevel=2, source=coroutine)
-    elif not loop.closed:
-        frame = sys._getframe(1)
-        if _took_it_for_its_result(frame):
-            advice += f" The call is at {frame.f_code.co_filename}, line {frame.f_lineno}."
-            log.error("%s fails: %s", _handler(), advice)
-            # Nothing can be raised from here. A closed loop refuses the handler's next call, which
-            # may be the very thing that a forgotten approval was to hold back.
-            loop.fault, loop.closed = NotDurable(advice), True
-        else:
-            # Not sure enough to fail the run: correct code drops coroutines when it is cancelled.
-            log.error("%s: %s", _handler(), advice)
-
-
-def _took_it_for_its_result(frame: FrameType) -> bool:
-    """Whether the frame is using up what a call has just returned."""
-    return any(
-        after.offset == frame.f_lasti
-        and before.opname.startswith("CALL")
-        and after.opname.startswith(_USES_UP)
-        for before, after in pairwise(dis.get_instructions(frame.f_code))
-    )
-
-
-# The hook costs nothing until the mistake is made, and it sees every kind of coroutine.
-_hooks = vars(warnings)
-_hooks["_warn_unawaited_coroutine"] = partial(_never_awaited, _hooks["_warn_unawaited_coroutine"])

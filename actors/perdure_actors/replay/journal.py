@@ -105,7 +105,7 @@ class Journal:
             case kinds.CHUNK:
                 self.streamed.add(entry.key)
             case kinds.ALIAS:
-                self.alias(entry.info, entry.key)
+                self.alias(entry.info, entry.key, entry.name)
             case kinds.PARKED:
                 self.parked = True
             case kinds.UNPARK:
@@ -121,12 +121,15 @@ class Journal:
     def cancelled(self) -> bool:
         return bool(self.interrupts) and any(e.kind == kinds.CANCEL for e in self.interrupts)
 
-    def alias(self, old: str, new: str) -> None:
+    def alias(self, old: str, new: str, name: str) -> None:
         """Let the call with a new key have the records of an old one, and its answer to come."""
         self._aliases[old] = new
         for table in (self.outcomes, self.issued):
             if old in table:
-                table[new] = replace(table.pop(old), key=new)
+                record = table.pop(old)
+                # The name of a reply is its status.
+                renamed = record.name if record.kind in (kinds.REPLY, kinds.FIRED) else name
+                table[new] = replace(record, key=new, name=renamed)
 
     def _continue(self, entry: Entry) -> None:
         signals = (signal for queue in self.signals.values() for signal in queue)

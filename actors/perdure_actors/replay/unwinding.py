@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from perdure_actors.replay.journal import SIGNAL, Journal
 from perdure_streams import entries as kinds
 from perdure_streams.commits import Commit
+from perdure_streams.entries import Entry
 
 if TYPE_CHECKING:
     from perdure_actors.steps import Step
@@ -30,6 +31,10 @@ class Call:
         self.payload: Any = None
         #: Its arguments, sanitized and short.
         self.shown = ""
+        #: The run that it starts, if any.
+        self.about = ""
+        #: A record under another name that it may well be the call of.
+        self.former: Entry | None = None
 
     @property
     def acts(self) -> bool:

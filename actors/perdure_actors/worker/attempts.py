@@ -10,11 +10,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from perdure_actors.durations import milliseconds
-from perdure_actors.errors import Incurable, OutcomeUnknown, RetryAfter
 from perdure_actors.replay.journal import HOLD, SIDE
 from perdure_actors.replay.turn import Turn, sealed_failure
 from perdure_actors.replay.unwinding import Call
-from perdure_actors.steps import StepInfo, running_step
+from perdure_actors.steps import Step, StepInfo, running_step
 from perdure_actors.tasks import Startable
 from perdure_actors.worker.reports import Reports
 from perdure_streams import entries as kinds
@@ -26,8 +25,6 @@ if TYPE_CHECKING:
     from perdure_actors.worker.activation import Activation
     from perdure_actors.worker.worker import Worker
 
-# How often a step with no retry policy may ask to be tried again.
-UNPLANNED_ATTEMPTS = 25
 MEMORY_WAIT_SECONDS = 0.5
 
 
@@ -36,13 +33,16 @@ class Attempt(StepInfo):
 
     def __init__(self, activation: "Activation", turn: Turn, call: Call) -> None:
         assert call.step is not None
-        self.step, self.call, self.run = call.step, call, turn.info
+        self.step: Step[..., Any] = call.step
+        self.call, self.run = call, turn.info
         #: The step's own copies of its arguments.
         self.args, self.kwargs = call.payload
         self._attempts, self._turn, self._activation = activation.attempts, turn, activation
         self.worker: Worker = activation.worker
         self.attempt: int = 1
         self._began = 0
+        #: The number of the commit that made it at-most-once, if one has.
+        self._once = 0
         #: Whether the body of the current attempt has begun.
         self.started = False
         self._reports: Reports | None = None
@@ -105,7 +105,7 @@ class Attempt(StepInfo):
         """Go on from where earlier owners left the call. Returns whether to attempt it."""
         journal, key = self._turn.replay.journal, self.call.key
         if key in journal.issued:
-            self._record(False, self._unknown("its worker stopped while it ran"))
+            self._record(False, self.step.unknown_outcome("its worker stopped while it ran"))
             return False
         if key in journal.retries:
             self.attempt = journal.retries[key].info[2] + 1
@@ -200,8 +200,7 @@ class Attempt(StepInfo):
         try:
             self._began = max(feed.pipe.now(), self._turn.replay.time)  # the estimate may lag
             if step.at_most_once:
-                self.commit.append(self.entry(kinds.BEGUN, [None, self.call.shown]))
-                await feed.durable(feed.building)
+                await self._begin_once()
             if self.worker.watchers:
                 await self._watched()
             else:
@@ -210,6 +209,24 @@ class Attempt(StepInfo):
             attempts.running -= 1
             if self._reports is not None:
                 self._reports.close()
+
+    async def _begin_once(self) -> None:
+        """Commit the record that keeps the call from being started again."""
+        feed = self._activation.feed
+        if not self._once:
+            self._once = feed.building
+            self.commit.append(self.entry(kinds.BEGUN, [None, self.call.shown]))
+        await feed.durable(self._once)
+
+    async def never_again(self) -> None:
+        async def begin() -> None:
+            await self._begin_once()
+            if self._stopped:  # its turn is over, so that record may have gone nowhere
+                raise asyncio.CancelledError
+
+        # A plain def step calls another from an event loop of its own.
+        if not self._recorded:
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(begin(), self.worker.loop))
 
     async def _watched(self) -> None:
         with ExitStack() as stack:
@@ -270,28 +287,12 @@ class Attempt(StepInfo):
 
     def timeout_error(self) -> Exception:
         reason = f"took longer than its timeout, {self.step.timeout:g} s"
-        if self.step.at_most_once:
-            return self._unknown("it " + reason)
+        if self._once:
+            return self.step.unknown_outcome("it " + reason)
         return TimeoutError(f"The step {self.step.name} {reason}.")
 
-    def _unknown(self, reason: str) -> OutcomeUnknown:
-        return OutcomeUnknown(
-            f"Whether the step {self.step.name} took effect is unknown: {reason}. It will not be "
-            "started again. Catch OutcomeUnknown, and find out in another step."
-        )
-
     def _retry_delay(self, error: Exception) -> float | None:
-        retry = self.step.retry
-        most = retry.attempts if retry else UNPLANNED_ATTEMPTS
-        if self.step.at_most_once or self.attempt >= most or isinstance(error, Incurable):
-            return None
-        if isinstance(error, RetryAfter):
-            return error.seconds
-        try:
-            return retry.wait(self.attempt) if retry and retry.covers(error) else None
-        except Exception as fault:
-            error.add_note(f"The test in Retry(on=) raised {type(fault).__name__}.")
-            return None
+        return None if self._once else self.step.retry_delay(error, self.attempt)
 
     def _record(self, ok: bool, value: Any, retry_in: float | None = None) -> None:
         if self._recorded or (self._stopped and not self.started):
@@ -303,6 +304,8 @@ class Attempt(StepInfo):
             try:
                 payload = vault.seal(step.signature.result.dump(value, step.what), step.subject)
             except PerdureError as refusal:
+                again = "" if self._once else ", and a resume will run it again"
+                refusal.add_note(f"perdure: the step did run{again}.")
                 ok, value = False, refusal
         if not ok:
             payload = sealed_failure(vault, value)

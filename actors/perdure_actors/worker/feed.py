@@ -119,6 +119,8 @@ class Feed:
     async def durable(self, number: int) -> None:
         """Wait until the commit with this number has been answered."""
         while self.answered_to < number:
+            if self.over:
+                raise asyncio.CancelledError("the lease is over")
             self.check()
             await self.next_answer()
 
@@ -233,6 +235,8 @@ class Feed:
             self.over = self.closing = True
             owner, self._owner = self._owner, _NOBODY
             owner.lost(fenced)
+            for waiter in self._waiters:
+                waiter.cancel()
 
     # The mailbox.
 

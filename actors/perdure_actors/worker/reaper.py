@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from perdure_actors.worker.namesakes import difference
 from perdure_streams.errors import PerdureError
 from perdure_streams.store import fleet
 
@@ -41,16 +42,6 @@ class Reaper:
                 async with asyncio.timeout(SWEEP_SECONDS):
                     await self._alarm.wait()
 
-    def _notice_namesakes(self, alive: dict[str, dict[str, Any]]) -> None:
-        mine = self._worker.files
-        for theirs in (about.get("files") for about in alive.values()):
-            if mine and theirs and set(mine).isdisjoint(theirs):
-                self._worker.complain(
-                    f"Another worker of the app {self._worker.store.app} runs {', '.join(theirs)}, "
-                    f"and this one {', '.join(mine)}. They share their runs: if they are two apps, "
-                    "give one another name."
-                )
-
     async def _keep_reaping(self, partition: int) -> None:
         while self._again[partition]:
             self._again[partition] = False
@@ -63,7 +54,9 @@ class Reaper:
             # In this order: a worker registers before it claims.
             holders = await fleet.consumers(store, partition)
             alive = await fleet.workers(store, patient=True)
-            self._notice_namesakes(alive)
+            for theirs in alive.values():
+                if warning := difference(store.app, self._worker.code, theirs):
+                    self._worker.complain(warning)
             for name in holders - alive.keys() - {store.session}:
                 if count := await fleet.evict(store, partition, name, crashed=True):
                     log.warning("The worker %s is gone. Taking over its %d actors.", name, count)

@@ -5,13 +5,11 @@ import json
 import logging
 import os
 import socket
-import sys
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import Context
-from pathlib import Path
 from typing import Any
 
 import anyio
@@ -26,6 +24,7 @@ from perdure_actors.steps import Step
 from perdure_actors.worker.activation import Activation
 from perdure_actors.worker.attempts import Attempt
 from perdure_actors.worker.claims import Claims
+from perdure_actors.worker.namesakes import code_of
 from perdure_actors.worker.reaper import Reaper
 from perdure_actors.worker.slots import Slots
 from perdure_actors.worker.threads import Threads
@@ -80,11 +79,7 @@ class Worker:
         self.watchers = [o for o in self.observers if type(o).attempting is not Observer.attempting]
         #: Functions that run in place of steps' own, in tests.
         self.stand_ins: dict[Step[..., Any], Callable[..., Any]] = {}
-        #: The names of the files that declare its code, to tell two apps with one name apart.
-        declared = (d.fn.__module__ for d in self.registry.definitions.values())
-        self.files = sorted(
-            {Path(getattr(sys.modules.get(m), "__file__", None) or m).name for m in set(declared)}
-        )[:16]
+        self.code = code_of(self.registry)
         self.draining = False
         self.claims = Claims(self)
         self.slots = Slots(concurrency, self.claims.consider)
@@ -124,7 +119,7 @@ class Worker:
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "queues": self.queues,
-            "files": self.files,
+            **self.code,
             "concurrency": self.slots.size,
             "started": round(time.time() * 1000),
         }

@@ -1,0 +1,102 @@
+"""Catches a forgotten `await` before the handler acts on what it never got."""
+
+import dis
+import inspect
+import logging
+import re
+import sys
+import warnings
+from asyncio import events
+from collections.abc import Coroutine
+from functools import partial
+from itertools import pairwise
+from types import FrameType
+from typing import Any, TypeVar
+from weakref import ref
+
+from perdure_actors.errors import NotDurable
+from perdure_actors.replay.guards import Guarded, handler_name
+from perdure_actors.steps import Step, declared_steps
+from perdure_actors.tasks import Startable
+
+log = logging.getLogger("perdure")
+
+C = TypeVar("C", bound=Coroutine[Any, Any, Any])
+
+#: How a coroutine looks once it has been put in a string.
+COROUTINE = "<coroutine object "
+#: Instructions that throw a value away, test it or format it.
+_USES_UP = ("POP_TOP", "POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT", "FORMAT_")
+
+
+def _advice(name: str) -> str:
+    return f"{name}() was called and never awaited, so it did not run. Put `await` before it."
+
+
+def _fail(loop: Guarded, advice: str) -> None:
+    """A closed loop refuses the handler's next call, whatever the handler catches."""
+    loop.fault, loop.closed = NotDurable(advice), True
+
+
+def prerequisite(coroutine: C) -> C:
+    """Have the handler start no step or run for as long as this is left unawaited."""
+    loop: object = events._get_running_loop()
+    if isinstance(loop, Guarded):
+        loop.prerequisites = loop.prerequisites or []
+        loop.prerequisites.append(ref(coroutine))
+    return coroutine
+
+
+def check_prerequisites(loop: Guarded) -> None:
+    """Call this when the loop is idle: by then whatever was given to a task has begun."""
+    prerequisites, loop.prerequisites = loop.prerequisites or [], None
+    for coroutine in filter(None, (weak() for weak in prerequisites)):
+        if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+            _fail(loop, _advice(coroutine.__qualname__) + " What came next was not started.")
+
+
+def refuse_as_text(loop: Guarded, shown: str, step: str) -> None:
+    """Fail the run if a step's arguments have one of perdure's calls where its result should be."""
+    for name in re.findall(rf"{COROUTINE}(\S+) at 0x", shown):
+        if name in declared_steps or name == Startable.__call__.__qualname__:
+            _fail(loop, f"{_advice(name)} Its coroutine is in the text given to {step}.")
+
+
+def _never_awaited(warn: Any, coroutine: Any) -> None:
+    """Python calls this when it frees a coroutine that was never started."""
+    loop: object = events._get_running_loop()
+    owner = coroutine.cr_frame.f_locals.get("self")
+    name = owner.target.definition.name if isinstance(owner, Startable) else coroutine.__qualname__
+    advice = _advice(name)
+    if not isinstance(loop, Guarded):
+        if isinstance(owner, Startable | Step):
+            log.error("%s", advice)
+        if coroutine.cr_origin is not None:
+            warn(coroutine)  # it says where the coroutine was made
+        else:  # Python's own would blame this line
+            message = f"coroutine {coroutine.__qualname__!r} was never awaited"
+            warnings.warn(message, RuntimeWarning, stacklevel=2, source=coroutine)
+    elif not loop.closed:
+        frame = sys._getframe(1)
+        if _took_it_for_its_result(frame):
+            advice += f" The call is at {frame.f_code.co_filename}, line {frame.f_lineno}."
+            log.error("%s fails: %s", handler_name(), advice)
+            _fail(loop, advice)  # nothing can be raised from here
+        else:
+            # Not sure enough to fail the run: correct code drops coroutines when it is cancelled.
+            log.error("%s: %s", handler_name(), advice)
+
+
+def _took_it_for_its_result(frame: FrameType) -> bool:
+    """Whether the frame is using up what a call has just returned."""
+    return any(
+        after.offset == frame.f_lasti
+        and before.opname.startswith("CALL")
+        and after.opname.startswith(_USES_UP)
+        for before, after in pairwise(dis.get_instructions(frame.f_code))
+    )
+
+
+# The hook costs nothing until the mistake is made, and it sees every kind of coroutine.
+_hooks = vars(warnings)
+_hooks["_warn_unawaited_coroutine"] = partial(_never_awaited, _hooks["_warn_unawaited_coroutine"])

@@ -1,0 +1,228 @@
+"""The second layer of a handler's context: letters to other runs, and waiting for their answers."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from perdure_actors.definitions import Target
+from perdure_actors.messages import message_letter, refusal, run_id_for
+from perdure_actors.replay import journal as verbs
+from perdure_actors.replay.renames import former_record
+from perdure_actors.replay.stepping import Stepping
+from perdure_actors.replay.unwinding import Call
+from perdure_streams import entries as kinds
+from perdure_streams import letters
+from perdure_streams.codec import Codec
+from perdure_streams.commits import Commit
+from perdure_streams.entries import Entry
+from perdure_streams.errors import Unreadable
+from perdure_streams.letters import Letter
+
+
+class Posting(Stepping):
+    def _ask(
+        self,
+        identity: Any,
+        verb: str,
+        about: str,
+        letter: Callable[[Call], Letter],
+        name: str = "",
+        effect: Callable[[Commit, Call], None] | None = None,
+    ) -> Call:
+        """Post a letter, unless an earlier execution did. `about` is the run that it is for."""
+        call = self.replay.call(self.vault.digest(identity).hex(), name)
+        if not call.recorded:
+            made = letter(call)
+            if name:
+                call.shown = self.vault.sanitizer.preview(identity[-1])
+
+            def write(commit: Commit) -> None:
+                info = [verb, call.shown, about or made[1]]
+                commit.append(Entry(kinds.ASK, self.info.id, call.key, name, info))
+                if effect is not None:
+                    effect(commit, call)
+                commit.post(made)
+
+            call.write = write
+        return call
+
+    async def _answer(self, call: Call, run_id: str, what: str | None = None) -> Entry:
+        try:
+            reply = await self.replay.expect(call, what)
+        except asyncio.CancelledError:
+            self.replay.abandon(call, lambda commit: commit.abandon(self.info.id, call.key))
+            raise
+        if reply.name not in ("ok", "done"):
+            raise self._blamed(refusal(reply.name, run_id, reply.payload, self.vault), call)
+        return reply
+
+    async def _value(self, reply: Entry, codec: Codec, run_id: str) -> Any:
+        try:
+            return codec.load(self.vault.open(reply.payload), f"the result of the run {run_id}")
+        except Unreadable as error:
+            await self._park(error)
+
+    def _revive(self, call: Call) -> str:
+        """After a resume, the child whose failure ended this run is tried again too."""
+        if call.key in self.replay.journal.voided:
+            return letters.REVIVE
+        return letters.REVIVE_SWEPT if self.info.resumed else letters.AS_IT_IS
+
+    def _message(self, target: Target, args: Any, kwargs: Any, verb: str) -> tuple[Call, str]:
+        definition, me = target.definition, self.info
+        plain = definition.signature.dump(args, kwargs)
+
+        run_id = ""
+
+        def letter(call: Call) -> Letter:
+            nonlocal run_id
+            run_id = run_id_for(target, self.unique(call.key)[:24], me.id)
+            reply = "" if verb == verbs.TELL else self.ticket(call.key)
+            watch, revive = verb == verbs.CALL, self._revive(call)
+            return message_letter(
+                self.registry, self.vault, target, run_id, plain, reply, me, watch, revive
+            )
+
+        def effect(commit: Commit, call: Call) -> None:
+            if not definition.inner and not me.inner:
+                commit.adopt(me.id, run_id)
+            if verb == verbs.CALL:
+                commit.awaits(me.id, call.key, run_id)
+
+        identity = [definition.name, verb, target.address, target.options.get("id"), plain]
+        call = self._ask(
+            identity, verb, "", letter, "" if definition.inner else definition.name, effect
+        )
+        call.starts_run = not definition.inner
+        if call.starts_run and not call.recorded:
+            call.about = run_id
+            if self.replay.unclaimed:
+                call.former = former_record(self, call, identity[1:])
+        return call, run_id or self.replay.journal.issued[call.key].info[2]
+
+    async def call(self, target: Target, args: Any, kwargs: Any) -> Any:
+        call, run_id = self._message(target, args, kwargs, verbs.CALL)
+        try:
+            reply = await self._answer(call, run_id, f"the run {run_id}")
+        except BaseException as error:
+            # A run that only this call knew of has nobody left to work for.
+            own = "id" not in target.options and not target.options.get("detach")
+            given_up = isinstance(error, asyncio.CancelledError) and target.address is None
+            outcome = self.replay.journal.outcomes.get(call.key)
+            stuck = not call.cancelled and outcome is not None and outcome.name == "deadlock"
+            if own and (stuck or (given_up and not self.replay.cancelled)):
+                self._post(["abandon", call.key], letters.cancel(run_id, "", False))
+            raise
+        return await self._value(reply, target.definition.signature.result, run_id)
+
+    async def send(self, target: Target, args: Any, kwargs: Any) -> str:
+        # Nothing can refuse a new task with an id of its own, so there is no answer to wait for.
+        sure = target.address is None and "id" not in target.options
+        call, run_id = self._message(target, args, kwargs, verbs.TELL if sure else verbs.SEND)
+        if sure:
+            self.unsettled = True
+        else:
+            await self._answer(call, run_id)
+        return run_id
+
+    def tell(self, target: Target, args: Any) -> None:
+        self._message(target, args, {}, verbs.TELL)
+
+    def answer(self, ticket: str, plain: Any) -> None:
+        self._post(["answer", ticket], letters.answer(ticket, self.vault.seal(plain, "An answer")))
+
+    def _post(self, identity: Any, letter: Letter) -> None:
+        self._ask(identity, verbs.TELL, "", lambda _: letter)
+
+    async def result(self, run_id: str, codec: Codec) -> Any:
+        call = self._ask(
+            ["watch", run_id],
+            verbs.WATCH,
+            run_id,
+            lambda call: letters.watch(run_id, self.ticket(call.key), self._revive(call)),
+            effect=lambda commit, call: commit.awaits(self.info.id, call.key, run_id),
+        )
+        return await self._value(
+            await self._answer(call, run_id, f"the run {run_id}"), codec, run_id
+        )
+
+    async def signal(self, run_id: str, name: str, plain: Any) -> None:
+        def letter(call: Call) -> Letter:
+            payload = self.vault.seal(plain, f"The signal {name}")
+            return letters.signal(run_id, self.ticket(call.key), name, payload)
+
+        identity = ["signal", run_id, name, plain]
+        await self._answer(
+            self._ask(identity, verbs.SIGNAL, run_id, letter, f"signal {name}"), run_id
+        )
+
+    async def _order(self, make: Callable[..., Letter], subject: str, *args: Any) -> None:
+        def letter(call: Call) -> Letter:
+            return make(subject, self.ticket(call.key), *args)
+
+        identity = [make.__name__, subject, *args]
+        await self._answer(self._ask(identity, verbs.ORDER, subject, letter), subject)
+
+    async def cancel(self, run_id: str, force: bool) -> None:
+        await self._order(letters.cancel, run_id, force)
+
+    async def resume(self, run_id: str, on_divergence: str, fresh: bool) -> None:
+        await self._order(letters.resume, run_id, on_divergence, fresh)
+
+    async def delete_run(self, run_id: str) -> None:
+        await self._order(letters.delete_run, run_id)
+
+    async def delete_actor(self, address: str) -> None:
+        await self._order(letters.delete_actor, address)
+
+    def service_letter(self, target: Target, key: str, *args: Any) -> Letter:
+        """A message for a service actor. A resumed run that asks again sends a new one."""
+        run_id = run_id_for(
+            target, self.unique(f"{key} {self._mail} {target.definition.name}")[:24]
+        )
+        plain = target.definition.signature.dump(args, {})
+        return message_letter(self.registry, self.vault, target, run_id, plain, "")
+
+    @asynccontextmanager
+    async def hold(
+        self, what: str, request: Target, farewell: Target, args: Any
+    ) -> AsyncIterator[Any]:
+        call = self.ask_hold(
+            ["hold", request.address, request.definition.signature.dump(("", *args), {})],
+            request.address or "",
+            lambda call: self.service_letter(request, call.key, self.ticket(call.key), *args),
+            lambda call: self.service_letter(farewell, call.key, self.ticket(call.key)),
+        )
+        async with self.held(call, what) as value:
+            yield value
+
+    def ask_hold(
+        self,
+        identity: Any,
+        address: str,
+        request: Callable[[Call], Letter],
+        farewell: Callable[[Call], Letter],
+        effect: Callable[[Commit, Call], None] | None = None,
+    ) -> Call:
+        """Post the request and owe the farewell, unless an earlier execution did."""
+
+        def owe(commit: Commit, call: Call) -> None:
+            commit.owe(self.info.id, call.key, farewell(call), False)
+            if effect is not None:
+                effect(commit, call)
+
+        return self._ask(identity, verbs.HOLD, address, request, effect=owe)
+
+    @asynccontextmanager
+    async def held(self, call: Call, what: str) -> AsyncIterator[Any]:
+        """Wait for the answer to `ask_hold`, and post its farewell on leaving."""
+        me = self.info.id
+        try:
+            yield self.vault.open((await self._answer(call, me, what)).payload)
+        finally:
+            if not self.replay.loop.closed:
+                identity = verbs.FAREWELL + call.key
+                self.replay.record(
+                    identity, "", kinds.MARK, None, lambda commit: commit.pay(me, call.key, False)
+                )

@@ -1,0 +1,78 @@
+"""A step or a task that is renamed under a run does not act again unasked."""
+
+import pytest
+
+from perdure import App, RunParked, step, wait_signal
+from perdure_actors.steps import declared_steps
+from tests.kernel.runs import outcome, until
+
+
+@pytest.fixture
+def sent():
+    return []
+
+
+@pytest.fixture
+def deploy(app, sent, hasty):
+    """Each call stands for a new process, which has only the steps of its own code."""
+
+    def deploy(name, text="hi", as_task=False, **options):
+        declared_steps.discard("old_send")
+        version = App(app.name, app.url)
+
+        async def act(text: str) -> str:
+            sent.append(name)
+            return name
+
+        send = version.task(act, name=name) if as_task else step(act, name=name, **options)
+
+        @version.task
+        async def job() -> str:
+            answer = await send(text)
+            await wait_signal("first")
+            await wait_signal("second")
+            return answer
+
+        return version, job
+
+    return deploy
+
+
+async def leave_waiting(version, job):
+    async with version.worker():
+        await until(await job.options(id="run").spawn(), "the signal first")
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [({}, "hi"), ({"as_task": True}, "hi"), ({"at_most_once": True}, "reworded")],
+)
+@pytest.mark.parametrize(("policy", "answer"), [("keep", "old_send"), ("rerun", "new_send")])
+async def test_it_parks_until_told(deploy, sent, options, text, policy, answer):
+    await leave_waiting(*deploy("old_send", **options))
+    version, job = deploy("new_send", text, **options)
+    run = job.get_run("run")
+    async with version.worker():
+        await run.signal("first")
+        with pytest.raises(RunParked, match=r'(?s)old_send.*new_send.*name="old_send"') as parked:
+            await outcome(run)
+        assert ("is at_most_once" in str(parked.value)) == ("at_most_once" in options)
+        assert sent == ["old_send"]
+        await run.resume(on_divergence=policy)
+        await until(run, "the signal second")
+    async with version.worker():
+        await run.signal("second")
+        assert await outcome(run) == answer
+    assert sent == list(dict.fromkeys(["old_send", answer]))
+
+
+@pytest.mark.parametrize("difference", ["other arguments", "the old step is still there"])
+async def test_a_step_that_is_plainly_another_just_runs(deploy, sent, difference):
+    await leave_waiting(*deploy("old_send"))
+    version, job = deploy("new_send", "bye" if difference == "other arguments" else "hi")
+    if difference == "the old step is still there":
+        step(lambda: None, name="old_send")
+    async with version.worker():
+        await job.get_run("run").signal("first")
+        await job.get_run("run").signal("second")
+        assert await outcome(job.get_run("run")) == "new_send"

@@ -1,0 +1,193 @@
+"""A forgotten await. The run stops before it acts on what it never got, and says where."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+
+from perdure import (
+    Actor,
+    NotDurable,
+    Unstorable,
+    handler,
+    require_approval,
+    step,
+    wait_signal,
+)
+from tests.support.processes import phase, until
+
+
+@pytest.mark.parametrize(
+    "forgotten", ["send", "child", "Box.put", "require_approval", "wait_signal", "sleep"]
+)
+async def test_a_forgotten_await_fails_the_run_before_its_next_effect(app, send, sent, forgotten):
+    @app.task
+    async def child() -> None:
+        await send("from the child")
+
+    @app.actor
+    class Box(Actor):
+        @handler
+        async def put(self) -> None: ...
+
+    calls = {
+        "send": lambda: send("lost"),
+        "child": lambda: child.spawn(),
+        "Box.put": lambda: Box.ref("a").put(),
+        "require_approval": lambda: require_approval("refund"),
+        "wait_signal": lambda: wait_signal("go"),
+        "sleep": lambda: asyncio.sleep(60),
+    }
+
+    @app.task
+    async def careless() -> None:
+        await send("before")
+        calls[forgotten]()
+        await asyncio.gather(child(), send("after"))
+
+    async with app.worker():
+        advice = rf"{forgotten}\(\) was called and never awaited.*Put `await`.*awaits.py, line \d"
+        with pytest.raises(NotDurable, match=advice):
+            await careless()
+        assert [run async for run in app.runs(name="child")] == []
+    assert sent == ["before"]
+
+
+async def test_a_check_that_is_not_awaited_does_not_count_as_true(app, send, sent):
+    @step
+    async def is_allowed() -> bool:
+        return False
+
+    @app.task
+    async def careless() -> None:
+        if is_allowed():
+            await send("refund")
+
+    async with app.worker():
+        with pytest.raises(NotDurable, match=r"is_allowed\(\) was called and never awaited"):
+            await careless()
+    assert sent == []
+
+
+@pytest.mark.parametrize("earlier", [[], ["before"]])
+async def test_once_the_await_is_added_a_resume_repeats_nothing(app, send, sent, earlier):
+    fixed = False
+
+    @app.task
+    async def careless() -> None:
+        for text in earlier:
+            await send(text)
+        if fixed:
+            await send("once")
+        else:
+            send("once")
+
+    async with app.worker():
+        run = await careless.spawn()
+        await phase(run, "failed")
+        fixed = True
+        await run.resume()
+        await run.result()
+    assert sent == [*earlier, "once"]
+
+
+async def test_a_call_that_is_kept_and_never_awaited_is_logged(app, send, caplog):
+    @app.task
+    async def careless() -> None:
+        _receipt = send("lost")
+
+    async with app.worker():
+        await careless()
+    assert "The handler careless: send() was called and never awaited" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("effect", ["step", "child"])
+async def test_nothing_starts_past_an_approval_that_is_kept_unawaited(app, send, sent, effect):
+    @app.task
+    async def child() -> None:
+        await send("refund")
+
+    @app.task
+    async def careless() -> None:
+        allowed = require_approval("refund")
+        if allowed:
+            await (send("refund") if effect == "step" else child())
+
+    async with app.worker():
+        with pytest.raises(NotDurable, match=r"require_approval\(\) was called and never awaited"):
+            await careless()
+        assert [run async for run in app.runs(name="child")] == []
+    assert sent == []
+
+
+async def test_an_approval_may_be_awaited_beside_a_step(app, send, sent):
+    @app.task
+    async def careful() -> None:
+        await asyncio.gather(send("draft"), require_approval("refund"))
+        await send("refund")
+
+    async with app.worker():
+        run = await careful.spawn()
+        await app.approvals.grant((await until(app.approvals.pending))[0].id)
+        await run.result()
+    assert sent == ["draft", "refund"]
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+async def test_an_unawaited_call_is_not_sent_as_text(app, send, sent):
+    @step
+    async def look_up() -> str:
+        return "Ada"
+
+    @app.task
+    async def careless() -> None:
+        await send("Why do I get <coroutine object main at 0x7f00>?")
+        name = look_up()
+        await send(f"Dear {name}")
+
+    async with app.worker():
+        with pytest.raises(NotDurable, match=r"look_up\(\) was called and never awaited"):
+            await careless()
+    assert sent == ["Why do I get <coroutine object main at 0x7f00>?"]
+
+
+async def test_a_call_that_is_returned_without_await_fails_the_run(app, send):
+    call = send("lost")
+
+    @app.task
+    async def careless() -> None:
+        return call
+
+    async with app.worker():
+        with pytest.raises(Unstorable, match=r"result of careless.*never awaited. Put `await`"):
+            await careless()
+    call.close()  # or Python would warn of it during some other test
+
+
+async def test_calls_may_be_awaited_later_or_dropped_by_a_timeout(app, send, sent):
+    async def later(call):
+        await asyncio.sleep(3600)
+        await call
+
+    @app.task
+    async def careful() -> str:
+        for call in [send("a"), send("b")]:
+            await call
+        with suppress(TimeoutError):
+            await asyncio.wait_for(later(send("too late")), 0.001)
+        return "done"
+
+    async with app.worker():
+        assert await careful() == "done"
+    assert sent == ["a", "b"]
+
+
+async def test_a_forgotten_await_in_a_client_names_the_task(app, caplog):
+    @app.task
+    async def greet() -> None: ...
+
+    with pytest.warns(RuntimeWarning, match="never awaited") as warned:
+        greet.spawn()
+    assert warned[0].filename == __file__
+    assert "greet() was called and never awaited, so it did not run. Put `await`" in caplog.text
