@@ -38,7 +38,7 @@ COMMANDS = {
         "approvals": ("approvals:approvals", "List and answer requests for approval."),
     },
     "Operate": {
-        "check": ("check:check", "Replay unfinished runs against new code, read-only."),
+        "check": ("check:check", "Try new code on stored runs and actors, read-only."),
         "doctor": ("doctor:doctor", "Check the server, the seal key and the workers."),
         "export": ("archive:export_", "Write all of an app's data to an archive."),
         "import": ("archive:import_", "Fill an app that has no data from an archive."),

@@ -41,17 +41,12 @@ class Suspended:
     async def waits(self) -> list[Entry]:
         """Every call that can wake it. Empty if it may have something to get on with."""
         with suppress(PerdureError):  # this worker's code cannot load the run
-            if (turn := self._turn()) and (waits := (await turn.play()).waits) is not None:
+            if (waits := (await self._rehearsal.play()).waits) is not None:
                 return waits
         # Without its code, an answer is known to have been taken only if it has written since.
         journal = self._journal
         unread = any(entry.seq > journal.last_own for entry in journal.outcomes.values())
         return [] if unread else self.unanswered()
-
-    def _turn(self) -> Rehearsal | None:
-        """None if this worker has no such task or handler."""
-        run = self._rehearsal
-        return run if run.client.registry.find(run.name) else None
 
 
 def _can_wake(entry: Entry) -> bool:

@@ -10,6 +10,7 @@ import pytest
 
 from perdure import Actor, App, Unavailable, emit, handler, step, wait_signal
 from perdure_streams.store import fleet as workers
+from perdure_streams.store import pipe
 from tests.support.processes import Fleet, phase, until
 from tests.support.servers import Proxy
 
@@ -43,6 +44,28 @@ async def test_a_lost_reply_changes_nothing(own_server, seal_key):
                 kinds = [event.kind async for event in run.events()]
                 assert kinds == ["message", "start", "step", "end"]
         assert len(calls) == 4
+
+
+async def test_a_copy_of_a_call_that_outlives_its_sender_changes_nothing(
+    own_server, seal_key, monkeypatch
+):
+    monkeypatch.setenv("PERDURE_PARTITIONS", "1")
+    sent, pack = [], pipe.pack_command
+    monkeypatch.setattr(pipe, "pack_command", lambda words: sent.append(words) or pack(words))
+    with Proxy(own_server) as proxy:
+        app = App("late", proxy.url)
+
+        @app.task
+        async def job() -> None: ...
+
+        async with app:
+            run = await job.spawn()
+        assert not own_server.client().exists("late:{0}:calls")
+        proxy.drop_reply(b"the-signal")
+        async with app:
+            await run.signal("the-signal")
+        own_server.client().execute_command(*next(w for w in sent if "the-signal" in w))
+        assert own_server.client().xlen(f"late:{{0}}:s:/{run.id}") == 2
 
 
 async def test_killing_the_server_under_load_loses_and_doubles_nothing(

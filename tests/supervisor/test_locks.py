@@ -1,5 +1,6 @@
 import asyncio
 from contextlib import suppress
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -15,6 +16,7 @@ from perdure import (
     testing,
     wait_signal,
 )
+from perdure_actors.rehearsal import NoCode, Rehearsal
 from perdure_supervisor.locks import Line
 from perdure_supervisor.waits import Suspended
 from tests.support.processes import phase, until
@@ -248,7 +250,7 @@ async def test_a_waiter_that_the_holder_no_longer_awaits_keeps_its_place(app, en
 
 @pytest.mark.parametrize("stuck", [True, False])
 async def test_a_worker_without_the_code_goes_by_the_records(app, enter, stuck, monkeypatch):
-    monkeypatch.setattr(Suspended, "_turn", lambda self: None)
+    monkeypatch.setattr(Rehearsal, "play", AsyncMock(side_effect=NoCode("none")))
 
     @app.task
     async def parent() -> None:

@@ -49,7 +49,7 @@ class Guarded:
 def refusal(what: str) -> NotDurable:
     return _logged(
         f"A handler tried to {what}, which replay could not repeat. Move that code into a "
-        "function marked @step, and await it."
+        "function marked @step, and await it. An agent framework needs perdure's adapter for it."
     )
 
 

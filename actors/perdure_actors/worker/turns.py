@@ -111,7 +111,7 @@ class Turns:
             return False
         began = time.perf_counter()
         records = ledger.records.setdefault(mail.run, [])
-        journal = Journal(_in_order(earlier, mail, records) if earlier or records else (mail,))
+        journal = ledger.journal(mail, earlier)
         definition = self._admit(mail, journal)
         if definition is None:
             return not feed.closing and self._begin()
@@ -353,9 +353,3 @@ class Turns:
         self.feed.commit.append(Entry(kinds.PARKED, run, "", "", reason))
         self.feed.commit.park(run, reason)
         self._activation.release(again=self.turn is not None and self.turn.replay.journal.cancelled)
-
-
-def _in_order(earlier: list[Entry], mail: Entry, records: list[Entry]) -> list[Entry]:
-    """Signals may precede their run's mail, and a fetched history may repeat them."""
-    entries = {entry.seq: entry for entry in (*earlier, mail, *records)}
-    return [entries[seq] for seq in sorted(entries)]

@@ -9,8 +9,9 @@ import msgpack
 
 from perdure_streams.errors import ConfigError, LimitExceeded, Unavailable, Unreadable
 from perdure_streams.ids import random_id
-from perdure_streams.store.exclusive import Exclusive, command, direct
+from perdure_streams.store.exclusive import Exclusive
 from perdure_streams.store.records import Record
+from perdure_streams.store.scanning import command, direct
 from perdure_streams.store.script import Script, key_prefix, lua
 from perdure_streams.store.settings import Settings, agree
 from perdure_streams.store.topology import Topology

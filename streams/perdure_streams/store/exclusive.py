@@ -2,25 +2,20 @@
 
 import asyncio
 import hashlib
-from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
-from typing import Any, Self
-
-from redis.asyncio import Connection
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Self
 
 from perdure_streams.errors import ConfigError, PerdureError, Unavailable
-from perdure_streams.letters import Arg
 from perdure_streams.sanitizer import Sanitizer
 from perdure_streams.store import fleet
-from perdure_streams.store.dialer import closing, deadline, explained
 from perdure_streams.store.durability import check_durability
-from perdure_streams.store.pipe import REPLY_SECONDS
 from perdure_streams.store.relay import Relay
+from perdure_streams.store.scanning import command, direct, scan
 from perdure_streams.store.script import key_prefix
 from perdure_streams.store.settings import Settings, agree
 from perdure_streams.store.store import Store
-from perdure_streams.store.topology import Node, Topology
+from perdure_streams.store.topology import Topology
 
 # How long the app stays paused after the process that paused it has died.
 PAUSE_SECONDS = 10.0
@@ -102,49 +97,14 @@ class Exclusive(Store):
 
     async def key_pages(self) -> AsyncGenerator[list[tuple[int, str]]]:
         """Pages of the app's keys, each once, as its partition and what follows the prefix."""
-        prefixes: dict[Node, list[str]] = defaultdict(list)
-        await self.topology.refresh()
-        for partition in range(self.partitions):
-            prefix = key_prefix(self.app, partition)
-            prefixes[self.topology.node(prefix)].append(prefix)
-        for node, served in prefixes.items():
-            async with direct(self.topology, node) as connection:
-                # SCAN would silently miss a slot that is moving, and these commands would fail.
-                for prefix in served:
-                    await command(connection, "EXISTS", prefix + "meta", prefix + "never")
-                async for page in self._scan(connection):
-                    yield page
-                for prefix in served:
-                    await command(connection, "EXISTS", prefix + "meta", prefix + "never")
-
-    async def _scan(self, connection: Connection) -> AsyncIterator[list[tuple[int, str]]]:
-        cursor, seen, pattern = None, set[bytes](), f"{self.app}:{{*"
-        while cursor != b"0":
-            cursor, keys = await command(
-                connection, "SCAN", cursor or 0, "MATCH", pattern, "COUNT", 512
-            )
-            page = []
-            for key in keys:
-                # SCAN repeats keys if the server's table shrinks meanwhile.
-                if (mark := hashlib.blake2b(key, digest_size=12).digest()) not in seen:
-                    seen.add(mark)
-                    partition, _, rest = key.decode().partition("{")[2].partition("}:")
-                    page.append((int(partition), rest))
-            yield page
-
-
-@asynccontextmanager
-async def direct(topology: Topology, node: Node) -> AsyncIterator[Connection]:
-    """A connection on which nothing is sent again."""
-    with explained(topology.label):
-        async with closing(await topology.connect(node)) as connection:
-            yield connection
-
-
-async def command(connection: Connection, *words: Arg) -> Any:
-    with deadline(REPLY_SECONDS, "the server"):
-        await connection.send_command(*words)
-        return await connection.read_response()
+        seen = set[bytes]()
+        async with aclosing(scan(self, "*")) as pages:
+            async for keys in pages:
+                marks = {
+                    hashlib.blake2b(repr(k).encode(), digest_size=12).digest(): k for k in keys
+                }
+                yield [key for mark, key in marks.items() if mark not in seen]
+                seen.update(marks)
 
 
 async def existing_settings(topology: Topology, app: str) -> Settings:

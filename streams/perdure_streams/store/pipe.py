@@ -67,6 +67,19 @@ class Request(asyncio.Future[Any]):
             self.set_exception(error)
 
 
+class Goodbye(Request):
+    """Has the server forget this process's calls, unless a copy of one may still be on its way."""
+
+    def __init__(self, pipe: "Pipe") -> None:
+        super().__init__("goodbye", (), patient=False)
+        self._pipe = pipe
+
+    def write(self, into: list[Arg]) -> int:
+        if self._pipe.has_been_cut:
+            self.answered(b"")
+        return super().write(into)
+
+
 class Pipe:
     def __init__(self, store: "Store", partition: int) -> None:
         self.partition = partition
@@ -77,6 +90,7 @@ class Pipe:
         self.time = 0
         self.memory_full = False
         self.replicas = 0
+        self.has_been_cut = False
         self._store = store
         self._queue: list[Operation] = []
         self._flying: list[Operation] = []
@@ -257,6 +271,7 @@ class Pipe:
     async def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
+            self.has_been_cut = True
             await connection.disconnect(nowait=True)
 
 

@@ -1,19 +1,37 @@
-"""Finding an app's actors while it runs. They have no index, so this needs the right to SCAN."""
+"""Finding an app's keys, which needs the right to SCAN, on connections outside the pipes."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
 
 from redis.asyncio import Connection
 
-from perdure_streams.store.exclusive import command, direct
+from perdure_streams.letters import Arg
+from perdure_streams.store.dialer import closing, deadline, explained
+from perdure_streams.store.pipe import REPLY_SECONDS
 from perdure_streams.store.script import key_prefix
 from perdure_streams.store.store import Store
-from perdure_streams.store.topology import Node
+from perdure_streams.store.topology import Node, Topology
 
-KEYS_AT_ONCE = 2048
+KEYS_AT_ONCE = 512
 
 
-async def actor_addresses(store: Store) -> AsyncGenerator[str]:
-    """The address of each actor but the tasks, in no order.
+@asynccontextmanager
+async def direct(topology: Topology, node: Node) -> AsyncIterator[Connection]:
+    """A connection on which nothing is sent again."""
+    with explained(topology.label):
+        async with closing(await topology.connect(node)) as connection:
+            yield connection
+
+
+async def command(connection: Connection, *words: Arg) -> Any:
+    with deadline(REPLY_SECONDS, "the server"):
+        await connection.send_command(*words)
+        return await connection.read_response()
+
+
+async def scan(store: Store, pattern: str) -> AsyncGenerator[list[tuple[int, str]]]:
+    """Pages of keys, each as its partition and what follows the prefix, which `pattern` matches.
 
     Nothing is remembered, so if the server's table shrinks meanwhile, a few come twice.
     """
@@ -22,19 +40,26 @@ async def actor_addresses(store: Store) -> AsyncGenerator[str]:
     for partition in range(store.partitions):
         prefix = key_prefix(store.app, partition)
         prefixes.setdefault(topology.node(prefix), []).append(prefix)
-    scan = ("MATCH", f"{store.app}:{{*}}:a:[^/]*", "COUNT", KEYS_AT_ONCE)
+    options = ("MATCH", f"{store.app}:{{*}}:{pattern}", "COUNT", KEYS_AT_ONCE)
     for node, served in prefixes.items():
         async with direct(topology, node) as connection:
             await _require_settled(connection, served)
             cursor = None
             while cursor != b"0":
-                cursor, keys = await command(connection, "SCAN", cursor or 0, *scan)
-                for key in keys:
-                    # The pattern also matches other keys, if a user's id has `}:a:` in it.
-                    family, _, address = key.decode().partition("}:")[2].partition(":")
-                    if family == "a" and not address.startswith("/"):
-                        yield address
+                cursor, keys = await command(connection, "SCAN", cursor or 0, *options)
+                parts = (key.decode().partition("{")[2].partition("}:") for key in keys)
+                yield [(int(partition), rest) for partition, _, rest in parts]
             await _require_settled(connection, served)
+
+
+async def actor_addresses(store: Store) -> AsyncGenerator[str]:
+    """The address of each actor but the tasks, in no order."""
+    async with aclosing(scan(store, "a:[^/]*")) as pages:
+        async for keys in pages:
+            for _, key in keys:
+                # The pattern also matches other keys, if a user's id has `}:a:` in it.
+                if key.startswith("a:") and not key.startswith("a:/"):
+                    yield key[2:]
 
 
 async def _require_settled(connection: Connection, prefixes: list[str]) -> None:

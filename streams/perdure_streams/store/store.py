@@ -17,7 +17,7 @@ from perdure_streams.letters import Arg
 from perdure_streams.sanitizer import Sanitizer
 from perdure_streams.store.durability import Durability, check_durability
 from perdure_streams.store.listener import Listener, Subscription
-from perdure_streams.store.pipe import Operation, Pipe, Request
+from perdure_streams.store.pipe import Goodbye, Operation, Pipe, Request
 from perdure_streams.store.relay import Relay
 from perdure_streams.store.script import key_prefix
 from perdure_streams.store.settings import Settings, agree
@@ -209,7 +209,9 @@ class Store:
         try:
             await self.relay.emptied(give_up - time.monotonic())
             self.leaving = True
-            farewells = [self.request(n, "goodbye", self.session) for n in self._pipes]
+            farewells = [Goodbye(pipe) for pipe in self._pipes.values()]
+            for pipe, goodbye in zip(self._pipes.values(), farewells, strict=True):
+                pipe.submit(goodbye)
             with suppress(TimeoutError):
                 async with asyncio.timeout(give_up - time.monotonic()):
                     await asyncio.gather(*farewells, return_exceptions=True)

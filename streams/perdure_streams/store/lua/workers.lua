@@ -64,8 +64,9 @@ function writes.tidy(at, stop)
   return page[1]
 end
 
+-- Only in a call of its own, or the rest of that call might be carried out twice.
 function reads.goodbye(at)
-  forget_process(ARGV[at])
+  if at == 11 and #ARGV == 10 then forget_process(SESSION) end
   return ''
 end
 
