@@ -257,7 +257,7 @@ Recorded(b) == Logged("step", b.m, b.s)
 OneWriter == [][\A i \in Len(log) + 1 .. Len(log') : log'[i].by \in {0, server.leases}]_state
 
 \* A step with a record is never cleared to start, except by a worker that has lost the actor
-\* within half a lease of its last confirmation.
+\* just after its last confirmation.
 NoRerun ==
     [][\A w \in Workers : Clears(w) /\ Recorded(worker'[w].body)
                           => worker[w].lease # server.fence /\ worker[w].fresh]_state

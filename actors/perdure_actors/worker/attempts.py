@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from perdure_actors.worker.worker import Worker
 
 MEMORY_WAIT_SECONDS = 0.5
+# No worker is taken for dead this soon after it was last heard. A server that takes longer to
+# answer must not keep a step from ever starting, so the time grows with each answer that is late.
+SURE_SECONDS, SURE_GROWTH = 0.25, 1.5
 
 
 class Attempt(StepInfo):
@@ -40,7 +43,7 @@ class Attempt(StepInfo):
         self._attempts, self._turn, self._activation = activation.attempts, turn, activation
         self.worker: Worker = activation.worker
         self.attempt: int = 1
-        self._began = 0
+        self._began, self._sure_for = 0, SURE_SECONDS
         #: The number of the commit that made it at-most-once, if one has.
         self._once = 0
         #: Whether the body of the current attempt has begun.
@@ -171,8 +174,10 @@ class Attempt(StepInfo):
             return feed.durable(activation.barrier)
         if feed.pipe.memory_full:
             return self._look_again_later()
-        if time.monotonic() - feed.confirmed > worker.lease / 2:
+        age = time.monotonic() - feed.confirmed
+        if age > self._sure_for or age > worker.lease / 2:
             # A worker that was frozen may have lost the actor, and the step been run since.
+            self._sure_for *= SURE_GROWTH
             return feed.durable(feed.building)
         return None
 
@@ -197,6 +202,7 @@ class Attempt(StepInfo):
         while (obstacle := self._obstacle()) is not None:
             await obstacle
         attempts.running += 1
+        self._sure_for = SURE_SECONDS
         try:
             self._began = max(feed.pipe.now(), self._turn.replay.time)  # the estimate may lag
             if step.at_most_once:
