@@ -1,29 +1,25 @@
 """The context of calls that are made outside a handler."""
 
-import asyncio
-import logging
 from collections.abc import AsyncIterator
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from perdure_actors.advice import advise_on_long_waits
 from perdure_actors.definitions import Registry, Target
 from perdure_actors.events import run_events
 from perdure_actors.messages import message_letter, refusal, run_id_for
 from perdure_actors.queries import status_of
-from perdure_actors.status import Event, Phase, Status
+from perdure_actors.status import Event, Status
 from perdure_streams import letters
 from perdure_streams.codec import Codec
-from perdure_streams.errors import PerdureError, Unavailable
+from perdure_streams.errors import Unavailable
 from perdure_streams.ids import home_of_address, random_id
 from perdure_streams.letters import Letter
-from perdure_streams.store import fleet, reading
+from perdure_streams.store import reading
 from perdure_streams.store.pipe import Request
 from perdure_streams.store.store import Hint, Store
 
-log = logging.getLogger("perdure")
-
-ADVICE_SECONDS = 5.0
 _AGAIN = b"again"
 
 
@@ -59,7 +55,7 @@ class Client:
         self._followed: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         store.hints[b"ended"] = self._ended
         store.gap_callbacks.append(self._gap)
-        store.spawn(self._advise)
+        store.spawn(self._keep_watch)
 
     async def call(self, target: Target, args: Any, kwargs: Any) -> Any:
         run_id, letter = self._message(target, args, kwargs, watch=True)
@@ -157,26 +153,9 @@ class Client:
                 for watch in watches:
                     watch.tell(_AGAIN)
 
-    async def _advise(self) -> None:
-        """Say so when a result or an event is awaited that no worker is going to produce."""
-        oldest: str | None = None
-        advised = None
-        rounds = 0
+    async def _keep_watch(self) -> None:
         try:
-            while True:
-                await asyncio.sleep(ADVICE_SECONDS / 2)
-                previous, oldest = oldest, self._longest_awaited()
-                rounds = rounds + 1 if oldest == previous else 0
-                # Long waits are normal, so it asks ever more rarely.
-                due = rounds in (1, 4, 16) or rounds % 64 == 63
-                if due and oldest is not None and oldest != advised:
-                    try:
-                        advice = await self.advice(oldest)
-                    except PerdureError:
-                        continue
-                    if advice:
-                        log.warning("Still waiting for the run %s: %s", oldest, advice)
-                        advised = oldest
+            await advise_on_long_waits(self.store, self._longest_awaited)
         finally:
             for watches in self._watches.values():
                 for watch in watches:
@@ -185,24 +164,3 @@ class Client:
     def _longest_awaited(self) -> str | None:
         followed = (run_id for events, run_id in self._followed.items() if events.ag_running)
         return next(chain(self._watches, followed), None)
-
-    async def advice(self, run_id: str) -> str | None:
-        """Why no worker is going to carry this run on, and the fix; None if one is, or need not."""
-        record = await reading.run_record(self.store, run_id)
-        if record is None or Phase(record.fields["phase"]).finished:
-            return None
-        name, queue = record.fields["name"], record.fields.get("queue", "default")
-        live = (await fleet.live_workers(self.store)).values()
-        if not live:
-            return (
-                f"no worker of the app {self.registry.name} is running on {self.store.label}. "
-                "Start one with `perdure worker MODULE:APP`, or use `async with app.worker():`."
-            )
-        if not any(queue in worker["queues"] for worker in live):
-            return f"no worker serves the queue {queue}. Start one with --queue {queue}."
-        if record.fields.get("note", "").startswith("a worker that"):
-            return (
-                f"it needs {record.fields['note']}. Restart the workers with the code that has "
-                f"{name}, and check that no other app is named {self.registry.name}."
-            )
-        return None

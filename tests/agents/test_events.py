@@ -290,7 +290,7 @@ async def test_an_apps_own_secrets_are_masked_everywhere_and_exact_for_its_code(
 
 
 async def test_following_a_run_with_no_worker_says_so(app, caplog, monkeypatch):
-    monkeypatch.setattr("perdure_actors.client.ADVICE_SECONDS", 0.05)
+    monkeypatch.setattr("perdure_actors.advice.ADVICE_SECONDS", 0.05)
 
     @app.task
     async def job() -> None: ...

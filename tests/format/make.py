@@ -1,11 +1,13 @@
-"""How 1.perdure was made: `python -m tests.format.make FILE`.
+"""How 1.perdure and 1.aof were made: `python -m tests.format.make STEM`.
 
-That file stands for users' stored data, so it is never made again. A new format gets a new file.
+They are an export and the server's own log of the same data. They stand for what users have stored,
+so they are never made again. A new format gets new files.
 """
 
 import asyncio
 import os
 import re
+import shutil
 import sys
 import traceback
 from unittest.mock import patch
@@ -13,7 +15,7 @@ from unittest.mock import patch
 from perdure.ops.archive import export_app
 from tests.format.program import PASSWORD, SEAL_KEY, Order, Shop
 from tests.support.processes import phase, until
-from tests.support.servers import RedisServer
+from tests.support.servers import RedisServer, wait_until
 
 
 def without_folders(error, format_exception=traceback.format_exception):
@@ -66,7 +68,18 @@ async def make(url, path):
     print(await export_app(shop.app, path))
 
 
+def save_log(server, path):
+    """As plain commands, which every server can load."""
+    client = server.client()
+    client.config_set("aof-use-rdb-preamble", "no")
+    client.bgrewriteaof()
+    wait_until(lambda: not client.info("persistence")["aof_rewrite_in_progress"], "the rewrite")
+    (log,) = server.folder.glob("appendonlydir/*.base.aof")
+    shutil.copy(log, path)
+
+
 if __name__ == "__main__":
     os.environ.update(PERDURE_SEAL_KEY=SEAL_KEY, PERDURE_PARTITIONS="1")
     with RedisServer() as server, patch("traceback.format_exception", without_folders):
-        asyncio.run(make(server.url, sys.argv[1]))
+        asyncio.run(make(server.url, sys.argv[1] + ".perdure"))
+        save_log(server, sys.argv[1] + ".aof")

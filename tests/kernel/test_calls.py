@@ -277,7 +277,7 @@ async def test_runs_are_listed_newest_first(app):
 
 
 async def test_waiting_with_no_worker_says_so(app, caplog, monkeypatch):
-    monkeypatch.setattr("perdure_actors.client.ADVICE_SECONDS", 0.05)
+    monkeypatch.setattr("perdure_actors.advice.ADVICE_SECONDS", 0.05)
 
     @app.task
     async def job() -> None: ...

@@ -214,3 +214,16 @@ async def test_a_damaged_stream_parks_only_its_actor(own_server, seal_key):
         assert await cls.ref("b").write("fine") == 1
         await app.delete(cls, "a")
         assert await book.write("anew") == 1
+
+
+@pytest.mark.parametrize("family", ["a", "s"])
+async def test_an_overwritten_key_costs_only_its_actor(own_server, seal_key, family):
+    app = App("damage", own_server.url)
+    cls, _, _ = notebook(app)
+    async with app:
+        runs = [await cls.ref(key).write.send("one") for key in "xay"]
+        client = own_server.client()
+        client.set(client.keys(f"damage:*:{family}:Notebook/a")[0], b"\xc1")
+    async with app.worker(), asyncio.timeout(20):
+        await runs[0].result()
+        await runs[2].result()

@@ -4,6 +4,7 @@ import pytest
 from redis.asyncio import Redis
 
 from perdure.ops.commands import doctor
+from perdure_actors.advice import why_stuck
 from perdure_streams.store import fleet
 from perdure_streams.store.script import key_prefix
 
@@ -21,6 +22,6 @@ async def test_all_agree_on_a_worker_that_has_been_silent_for_five_seconds(
         row = f"{store.pipe(0).now() - 5000} {lease} {about}"
         await redis.hset(key_prefix(app.name, 0) + "workers", "last", row)
         assert list(await fleet.live_workers(store)) == ["last"] * live
-        assert (await app.client.advice(run.id) is None) is live
+        assert (await why_stuck(app.client.store, run.id) is None) is live
         checks = [check async for check in doctor._fleet(app, store) if check.topic == "workers"]
         assert [check.level for check in checks] == (["ok", "warning"] if live else ["problem"])

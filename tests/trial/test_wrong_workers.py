@@ -12,7 +12,7 @@ from tests.support.processes import until
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("perdure_actors.client.ADVICE_SECONDS", 0.05)
+    monkeypatch.setattr("perdure_actors.advice.ADVICE_SECONDS", 0.05)
 
 
 async def test_waiting_with_no_worker_says_how_to_start_one(app, impatient, caplog):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from perdure_actors.advice import NEEDS
 from perdure_actors.definitions import Definition
 from perdure_actors.messages import refusal
 from perdure_actors.options import DEFAULT_QUEUE
@@ -118,7 +119,7 @@ class Turns:
         try:
             self._start(mail, definition, journal)
         except NewerState:
-            self._hand_back(mail, f"a worker that has the newer version of {definition.name}")
+            self._hand_back(mail, f"the newer version of {definition.name}")
         except PerdureError as error:
             self._park(mail.run, str(error))
         else:
@@ -171,7 +172,7 @@ class Turns:
         elif queue not in worker.queues:
             self._activation.release(queue=queue, again=True)
         elif definition is None or (definition.actor is None) != self.is_task:
-            self._hand_back(mail, f"a worker that has {name}")
+            self._hand_back(mail, name)
         elif crashed:
             self._park(
                 mail.run,
@@ -342,7 +343,8 @@ class Turns:
         feed.commit.snapshot(ledger.seen, snapshot, trim, ledger.oldest_needed)
         return True
 
-    def _hand_back(self, mail: Entry, needs: str) -> None:
+    def _hand_back(self, mail: Entry, code: str) -> None:
+        needs = f"{NEEDS} {code}"
         self.worker.complain(f"Leaving runs for {needs}.")
         self.feed.commit.note(mail.run, needs)
         self._activation.made_progress()

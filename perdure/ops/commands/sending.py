@@ -13,6 +13,7 @@ from perdure.ops.commands.options import parse_json
 from perdure.ops.commands.output import compact, note_if_stuck, print_json
 from perdure.ops.text import harmless, one_line
 from perdure.ops.views import jsonable
+from perdure_actors.advice import why_stuck
 from perdure_actors.definitions import Target
 from perdure_actors.options import Options, checked
 from perdure_streams.codec import flatten
@@ -50,7 +51,7 @@ def spawn(
         if wait:  # which gives the same advice, if it is still due in a few seconds
             return {"id": run_id, "result": await _result(app, run_id)}
         with suppress(Unavailable):  # it has been sent, so its id must be printed
-            note_if_stuck(await app.client.advice(run_id))
+            note_if_stuck(await why_stuck(app.client.store, run_id))
         return {"id": run_id}
 
     outcome = connected(found, start, create=True)

@@ -28,6 +28,7 @@ from perdure.ops.text import duration
 from perdure.ops.timeline import Timeline, timeline
 from perdure.ops.tree import Node, tree
 from perdure.ops.views import knows_secrets, status_view
+from perdure_actors.advice import why_stuck
 from perdure_actors.status import Phase
 
 BAR_COLUMNS = 20
@@ -73,7 +74,7 @@ def show(
         for span in line.spans:
             if span.kind == "step" and span.state != "ok" and not knows_secrets(app):
                 span.value = None  # streamed text, of which there is no stored view
-        return line, root, await app.client.advice(run)
+        return line, root, await why_stuck(app.client.store, run)
 
     line, root, advice = connected(existing_app(app), read)
     if as_json:

@@ -14,6 +14,7 @@ from perdure.ops.commands.output import compact, note_if_stuck, print_json, term
 from perdure.ops.commands.runs import existing_actor
 from perdure.ops.timeline import check_event, existing_run
 from perdure.ops.views import jsonable, knows_secrets, shown
+from perdure_actors.advice import why_stuck
 from perdure_actors.events import event_of, follow, run_entries
 from perdure_actors.status import Event, Phase
 from perdure_streams import entries as kinds
@@ -45,7 +46,7 @@ def tail(
     async def read(app: App) -> None:
         if key is None:
             if live:
-                note_if_stuck(await app.client.advice(subject))
+                note_if_stuck(await why_stuck(app.client.store, subject))
             entries = _run_entries(app.client.store, subject, after, live)
         else:
             address = await existing_actor(app, subject, key, after)

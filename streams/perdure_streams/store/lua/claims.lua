@@ -5,8 +5,14 @@
 
 local ORPHANS = 'orphans'
 
+-- One actor's damaged keys must not cost a worker the leases that come with it.
+local function unless_damaged(read, subject)
+  local ok, value = pcall(read, subject)
+  return ok and value
+end
+
 local function take(worker, queue, item, claimed)
-  local id, actor = item[1], get_actor(item[2][2])
+  local id, actor = item[1], unless_damaged(get_actor, item[2][2])
   if actor and actor.ready == id and actor.queue == queue then
     local caller = worker == SESSION and '' or SESSION
     set(actor, 'fence', format('%s %s%s %d', worker, caller, ARGV[5], unique()))
@@ -33,9 +39,9 @@ end
 
 -- Nothing, if the lease is over already.
 local function describe_lease(address, fence, loading)
-  local actor = get_actor(address)
+  local actor = unless_damaged(get_actor, address)
   if not actor or actor.fence ~= fence then return end
-  local loaded = loading and batch.budget > 0 and load(actor) or {}
+  local loaded = loading and batch.budget > 0 and unless_damaged(load, actor) or {}
   return {address, fence, actor.active or '', actor.crashes or 0, actor.deaths or 0, actor.seen or 0, loaded}
 end
 
