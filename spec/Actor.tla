@@ -75,7 +75,7 @@ Signal(F, m) ==
 \* workers.lua, fire.t
 Fire(t) == t \in server.timers /\ Deliver([server EXCEPT !.timers = @ \ {t}], "fired", t[1], t[2])
 
-\* leases.lua, claim. The worker may still believe in an earlier lease of its own.
+\* claims.lua, claim. The worker may still believe in an earlier lease of its own.
 Claim(w) ==
     LET lease == server.leases + 1
     IN /\ worker[w].up /\ server.ready = "free"

@@ -37,7 +37,7 @@ class Filter:
                 return f"{prefix}:{value}"
         return ""
 
-    def matches(self, fields: dict[str, str]) -> bool:
+    def matches(self, fields: dict[str, Any]) -> bool:
         return all(value in (None, fields.get(name)) for name, value in vars(self).items())
 
 

@@ -12,7 +12,7 @@ from perdure_streams.codec import codec_for, flatten
 from perdure_streams.ids import check_key
 
 if TYPE_CHECKING:
-    from perdure_actors.replay.calls import HandlerContext
+    from perdure_actors.replay.context import HandlerContext
 
 T = TypeVar("T")
 

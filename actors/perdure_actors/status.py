@@ -33,7 +33,7 @@ class Usage:
         return self.input_tokens + self.output_tokens
 
     @classmethod
-    def of(cls, fields: dict[str, str], scope: str) -> "Usage":
+    def of(cls, fields: dict[str, Any], scope: str) -> "Usage":
         """From a run's record. `scope` is "own" or "tree"."""
         given, produced, cost = (int(fields.get(f"{scope}_{n}", 0)) for n in ("in", "out", "cost"))
         return cls(given, produced, cost / NANO)

@@ -89,6 +89,8 @@ class Step(Generic[P, R]):
         self.signature = Signature(fn, self.name)
         self.what = f"the result of step {self.name}"
         self.subject = f"The result of step {self.name}"
+        #: Whether it was declared while a run was under way, so a new worker lacks it at first.
+        self.late = current.get() is not None
         self._check()
         declared_steps.add(self.name)
 

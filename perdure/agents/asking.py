@@ -11,9 +11,9 @@ from perdure.agents.records import APPROVAL, Approval, Denied, Scope
 from perdure_actors.durations import Duration, seconds
 from perdure_actors.primitives import handler_context
 from perdure_actors.replay.awaits import prerequisite
-from perdure_actors.replay.calls import HandlerContext
+from perdure_actors.replay.call import Call
+from perdure_actors.replay.context import HandlerContext
 from perdure_actors.replay.journal import SIDE
-from perdure_actors.replay.unwinding import Call
 from perdure_actors.services import tell
 from perdure_streams import entries as kinds
 from perdure_streams.codec import flatten

@@ -7,7 +7,7 @@ from typing import Literal, Self, get_args
 from weakref import WeakKeyDictionary
 
 from perdure_actors.primitives import handler_context
-from perdure_actors.replay.calls import HandlerContext
+from perdure_actors.replay.context import HandlerContext
 from perdure_actors.status import PlanItem
 from perdure_streams.errors import InvalidArguments, LimitExceeded
 from perdure_streams.ids import check_key

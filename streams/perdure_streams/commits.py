@@ -1,4 +1,4 @@
-"""What an owner writes at once: entries, and the effects that commit.lua gives them."""
+"""What an owner writes at once: entries, and the effects that the script gives them."""
 
 from collections.abc import Sequence
 
@@ -118,6 +118,10 @@ class Commit:
     def offer(self, number: int, milliseconds: int, queues: Sequence[str]) -> None:
         """Have the next actor that becomes ready in these queues leased to this worker."""
         self._add("offer", number, milliseconds, *queues)
+
+    def decline(self) -> None:
+        """Give back a lease that an offer brought, which keeps its place in its queue."""
+        self._add("decline")
 
     def release(
         self, queue: str = "", again: bool = False, delay_ms: int = 0, forget: bool = False

@@ -13,7 +13,7 @@ from random import Random
 from typing import Any
 
 from perdure_actors.errors import RunCancelled
-from perdure_actors.replay.calls import HandlerContext
+from perdure_actors.replay.context import HandlerContext
 from perdure_actors.tasks import Startable
 from perdure_streams.failures import error_line
 from perdure_supervisor.child import Child, Life

@@ -1,6 +1,7 @@
 """An idle worker is handed the next ready actor, with no claim of its own."""
 
 import asyncio
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.support.processes import phase, until
 def lasting_offers(monkeypatch):
     monkeypatch.setenv("PERDURE_PARTITIONS", "1")
     monkeypatch.setattr(offers, "OFFER_MS", 600_000)
+    monkeypatch.setattr("perdure_actors.worker.activation.LINGER_SECONDS", 300)
 
 
 @pytest.fixture
@@ -68,12 +70,13 @@ async def test_a_missed_lease_comes_with_a_poll_and_its_late_hint_is_ignored(app
     assert effects.count("second") == 1
 
 
-async def test_a_worker_that_has_filled_up_gives_the_lease_back(app, job, effects):
-    busy, finish = asyncio.Event(), asyncio.Event()
+@pytest.fixture
+def filled(app, job):
+    """Leave an offer, and then have both the worker's slots taken for the length of a block."""
+    finish = asyncio.Event()
 
     @step
     async def occupy() -> None:
-        busy.set()
         await finish.wait()
 
     @app.task
@@ -81,17 +84,56 @@ async def test_a_worker_that_has_filled_up_gives_the_lease_back(app, job, effect
         await wait_signal("go")
         await occupy()
 
-    async with app.worker(concurrency=1) as worker:
-        run = await sleeper.spawn()
-        await phase(run, "waiting")
+    @asynccontextmanager
+    async def filled(worker):
+        both = [await sleeper.spawn() for _ in range(2)]
+        for run in both:
+            await phase(run, "waiting")
         await job("first")
-        await run.signal("go")
-        await busy.wait()
-        waiting = await job.spawn("second")
+        while not worker.claims.offers._made:
+            await job("first")
+        for run in both:
+            await run.signal("go")
+        await until(lambda: len(worker.steps) == 2)
+        try:
+            yield
+        finally:
+            finish.set()
+
+    return filled
+
+
+async def test_a_worker_that_has_filled_up_gives_the_lease_back(app, job, filled):
+    async with app.worker(concurrency=2) as worker, filled(worker):
+        number = worker.claims.offers.numbers[0]
+        run = await job.spawn("second")
+        await until(lambda: worker.claims.offers.numbers[0] > number)
         async with app.worker():
-            await outcome(waiting)
-        assert list(worker.activations) == ["/" + run.id]
-        finish.set()
+            await outcome(run)
+
+
+async def test_what_is_given_back_keeps_its_place(app, job, filled, effects):
+    names = [f"run {n}" for n in range(10)]
+    async with app.worker(concurrency=2) as worker:
+        async with filled(worker):
+            number = worker.claims.offers.numbers[0]
+            runs = await asyncio.gather(*map(job.spawn, names))
+            await until(lambda: worker.claims.offers.numbers[0] > number)
+            await until(lambda: len(worker.activations) == 2)
+        await asyncio.gather(*map(outcome, runs))
+    assert [name for name in effects if name in names] == names
+
+
+async def test_a_draining_worker_gives_back_a_lease_whose_hint_it_missed(app, job, filled):
+    async with app.worker(concurrency=2) as worker:
+        async with filled(worker):
+            _, missed = intercept(worker)
+            draining = asyncio.create_task(worker.drain())
+            run = await job.spawn("second")
+            await until(lambda: missed)
+            async with app.worker():
+                await outcome(run)
+        await draining
 
 
 async def test_a_worker_that_has_left_is_handed_nothing(app, job):

@@ -76,3 +76,28 @@ async def test_a_step_that_is_plainly_another_just_runs(deploy, sent, difference
         await job.get_run("run").signal("first")
         await job.get_run("run").signal("second")
         assert await outcome(job.get_run("run")) == "new_send"
+
+
+async def test_an_at_most_once_step_may_be_added_before_one_that_is_declared_late(app, hasty):
+    def deploy(audited):
+        declared_steps.discard("late_pay")
+        version = App(app.name, app.url)
+
+        @step(at_most_once=True)
+        async def audit(text: str) -> None: ...
+
+        @version.task
+        async def job() -> str:
+            if audited:
+                await audit("about to pay")
+            answer = await step(lambda: "paid", name="late_pay", at_most_once=True)()
+            await wait_signal("first")
+            return answer
+
+        return version, job
+
+    await leave_waiting(*deploy(False))
+    version, job = deploy(True)
+    async with version.worker():
+        await job.get_run("run").signal("first")
+        assert await outcome(job.get_run("run")) == "paid"

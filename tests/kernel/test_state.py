@@ -2,6 +2,7 @@
 
 import asyncio
 
+import msgpack
 import pytest
 from pydantic import BaseModel, Field
 
@@ -225,5 +226,18 @@ async def test_an_overwritten_key_costs_only_its_actor(own_server, seal_key, fam
         client = own_server.client()
         client.set(client.keys(f"damage:*:{family}:Notebook/a")[0], b"\xc1")
     async with app.worker(), asyncio.timeout(20):
+        await runs[0].result()
+        await runs[2].result()
+
+
+async def test_a_run_whose_record_is_damaged_costs_only_its_actor(own_server, seal_key):
+    app = App("damage", own_server.url)
+    cls, _, _ = notebook(app)
+    async with app:
+        runs = [await cls.ref(key).write.send("one") for key in "xay"]
+        client = own_server.client()
+        key = client.keys(f"damage:*:r:{runs[1].id}")[0]
+        client.set(key, msgpack.packb({"phase": "queued", "name": "Notebook.write"}))
+    async with app.worker(grace=0), asyncio.timeout(20):
         await runs[0].result()
         await runs[2].result()

@@ -142,14 +142,14 @@ async def test_an_unawaited_call_is_not_sent_as_text(app, send, sent):
 
     @app.task
     async def careless() -> None:
-        await send("Why do I get <coroutine object main at 0x7f00>?")
+        await send("Why do I get <coroutine object look_up at 0x7f00>?")
         name = look_up()
         await send(f"Dear {name}")
 
     async with app.worker():
         with pytest.raises(NotDurable, match=r"look_up\(\) was called and never awaited"):
             await careless()
-    assert sent == ["Why do I get <coroutine object main at 0x7f00>?"]
+    assert sent == ["Why do I get <coroutine object look_up at 0x7f00>?"]
 
 
 async def test_a_call_that_is_returned_without_await_fails_the_run(app, send):
@@ -191,3 +191,19 @@ async def test_a_forgotten_await_in_a_client_names_the_task(app, caplog):
         greet.spawn()
     assert warned[0].filename == __file__
     assert "greet() was called and never awaited, so it did not run. Put `await`" in caplog.text
+
+
+async def test_an_approval_that_a_helper_drops_stops_the_run(app, send, sent):
+    async def allowed() -> bool:
+        approval = require_approval("refund")
+        return approval is not None
+
+    @app.task
+    async def careless() -> None:
+        if await allowed():
+            await send("refund")
+
+    async with app.worker():
+        with pytest.raises(NotDurable, match="require_approval"):
+            await careless()
+    assert sent == []

@@ -3,20 +3,20 @@
 import dis
 import inspect
 import logging
-import re
 import sys
 import warnings
 from asyncio import events
 from collections.abc import Coroutine
 from functools import partial
 from itertools import pairwise
-from types import FrameType
+from traceback import walk_stack
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 from weakref import ref
 
 from perdure_actors.errors import NotDurable
 from perdure_actors.replay.guards import Guarded, handler_name
-from perdure_actors.steps import Step, declared_steps
+from perdure_actors.steps import Step
 from perdure_actors.tasks import Startable
 
 log = logging.getLogger("perdure")
@@ -27,6 +27,8 @@ C = TypeVar("C", bound=Coroutine[Any, Any, Any])
 COROUTINE = "<coroutine object "
 #: Instructions that throw a value away, test it or format it.
 _USES_UP = ("POP_TOP", "POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT", "FORMAT_")
+_IN_PLACE = "Call it where you await it: nothing else is started while it waits to be awaited."
+_prerequisite_code: set[CodeType] = set()
 
 
 def _advice(name: str) -> str:
@@ -44,6 +46,7 @@ def prerequisite(coroutine: C) -> C:
     if isinstance(loop, Guarded):
         loop.prerequisites = loop.prerequisites or []
         loop.prerequisites.append(ref(coroutine))
+        _prerequisite_code.add(coroutine.cr_code)  # type: ignore[attr-defined]
     return coroutine
 
 
@@ -52,14 +55,17 @@ def check_prerequisites(loop: Guarded) -> None:
     prerequisites, loop.prerequisites = loop.prerequisites or [], None
     for coroutine in filter(None, (weak() for weak in prerequisites)):
         if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
-            _fail(loop, _advice(coroutine.__qualname__) + " What came next was not started.")
+            _fail(loop, f"{_advice(coroutine.__qualname__)} {_IN_PLACE}")
 
 
 def refuse_as_text(loop: Guarded, shown: str, step: str) -> None:
     """Fail the run if a step's arguments have one of perdure's calls where its result should be."""
-    for name in re.findall(rf"{COROUTINE}(\S+) at 0x", shown):
-        if name in declared_steps or name == Startable.__call__.__qualname__:
-            _fail(loop, f"{_advice(name)} Its coroutine is in the text given to {step}.")
+    # A user's text may look like one, so it must be a coroutine that the handler really holds.
+    for frame, _ in walk_stack(sys._getframe()):
+        for value in filter(inspect.iscoroutine, frame.f_locals.values()):
+            if repr(value) in shown:
+                advice = _advice(value.__qualname__)
+                _fail(loop, f"{advice} Its coroutine is in the text given to {step}.")
 
 
 def _never_awaited(warn: Any, coroutine: Any) -> None:
@@ -78,7 +84,7 @@ def _never_awaited(warn: Any, coroutine: Any) -> None:
             warnings.warn(message, RuntimeWarning, stacklevel=2, source=coroutine)
     elif not loop.closed:
         frame = sys._getframe(1)
-        if _took_it_for_its_result(frame):
+        if _took_it_for_its_result(frame) or coroutine.cr_code in _prerequisite_code:
             advice += f" The call is at {frame.f_code.co_filename}, line {frame.f_lineno}."
             log.error("%s fails: %s", handler_name(), advice)
             _fail(loop, advice)  # nothing can be raised from here

@@ -26,10 +26,11 @@ from typing import Any
 
 from perdure_actors.durations import milliseconds
 from perdure_actors.replay import awaits, logs
+from perdure_actors.replay.call import Call
 from perdure_actors.replay.divergence import divergence
 from perdure_actors.replay.journal import SIDE, Journal
 from perdure_actors.replay.loop import Loop, Timer
-from perdure_actors.replay.unwinding import Call, Unwinding
+from perdure_actors.replay.unwinding import Unwinding
 from perdure_streams import entries as kinds
 from perdure_streams.commits import Commit
 from perdure_streams.entries import Entry

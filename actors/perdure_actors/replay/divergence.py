@@ -1,6 +1,6 @@
 """What a run says when it parks because its calls and its records are at odds."""
 
-from perdure_actors.replay.unwinding import Call
+from perdure_actors.replay.call import Call
 from perdure_streams import entries as kinds
 from perdure_streams.entries import Entry
 

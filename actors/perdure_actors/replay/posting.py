@@ -8,9 +8,9 @@ from typing import Any
 from perdure_actors.definitions import Target
 from perdure_actors.messages import message_letter, refusal, run_id_for
 from perdure_actors.replay import journal as verbs
+from perdure_actors.replay.call import Call
 from perdure_actors.replay.renames import former_record
 from perdure_actors.replay.stepping import Stepping
-from perdure_actors.replay.unwinding import Call
 from perdure_streams import entries as kinds
 from perdure_streams import letters
 from perdure_streams.codec import Codec

@@ -7,7 +7,7 @@ replay cannot be sure, and the run parks.
 
 from typing import TYPE_CHECKING, Any
 
-from perdure_actors.replay.unwinding import Call
+from perdure_actors.replay.call import Call
 from perdure_actors.steps import declared_steps
 from perdure_streams import entries as kinds
 from perdure_streams.entries import Entry
@@ -21,7 +21,8 @@ def former_record(
 ) -> Entry | None:
     """`identity` is what follows the name in the call's digest.
 
-    A repeat is what `at_most_once` forbids, so for two such steps the arguments need not match.
+    A repeat is what `at_most_once` forbids, so for two such steps the arguments need not match,
+    unless the old one was declared late and may well be again.
     """
     replay, occurrence = context.replay, call.key.rpartition(".")[2]
     for name, records in replay.unclaimed.items():
@@ -32,7 +33,7 @@ def former_record(
         if record is None and at_most_once:
             record = next((old for old in records.values() if old.seq > replay.horizon), None)
             begun = record and replay.journal.issued.get(record.key)
-            if not begun or begun.kind != kinds.BEGUN:
+            if not begun or begun.kind != kinds.BEGUN or begun.info[0]:
                 continue
         if record is not None and record.seq > replay.horizon:
             return record

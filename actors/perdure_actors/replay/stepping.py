@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 from perdure_actors.definitions import Definition, Registry
 from perdure_actors.histories import Histories
 from perdure_actors.replay import awaits
+from perdure_actors.replay.call import Call
 from perdure_actors.replay.core import Replay
 from perdure_actors.replay.keeper import Keeper
 from perdure_actors.replay.renames import former_record
-from perdure_actors.replay.unwinding import Call
 from perdure_actors.seams import RunInfo
 from perdure_actors.steps import Step
 from perdure_streams import letters

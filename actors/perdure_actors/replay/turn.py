@@ -7,7 +7,7 @@ from perdure_actors.context import current
 from perdure_actors.definitions import Definition, Registry
 from perdure_actors.errors import NotDurable
 from perdure_actors.replay import logs
-from perdure_actors.replay.calls import Continued, HandlerContext
+from perdure_actors.replay.context import Continued, HandlerContext
 from perdure_actors.replay.core import Replay
 from perdure_actors.replay.journal import Journal
 from perdure_actors.replay.keeper import Keeper

@@ -64,6 +64,11 @@ class Activation(Owner):
                 self.turns.work()
             except Unreadable as error:
                 self.damaged(error)
+            except Exception as error:
+                # Only this actor suffers. Most likely its records are not what perdure wrote.
+                log.exception("Cannot carry on with the actor %r.", feed.address)
+                if not feed.closing:
+                    self.damaged(Unreadable(f"Its records could not be followed: {error!r}."))
         if feed.closing:
             self.turns.drop()
             if not self.attempts.running:
@@ -90,6 +95,7 @@ class Activation(Owner):
     def keep_if_seated(self) -> None:
         """The worker was idle when it made its offer, and may have filled up since."""
         if not self.seat.held and not self.feed.closing:
+            self.feed.commit.decline()
             self.release(again=True)
 
     def _rest(self) -> None:

@@ -3,83 +3,46 @@
 import asyncio
 import inspect
 import time
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack, ExitStack
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from perdure_actors.durations import milliseconds
-from perdure_actors.replay.journal import HOLD, SIDE
+from perdure_actors.errors import NotDurable
+from perdure_actors.replay.call import Call
 from perdure_actors.replay.turn import Turn, sealed_failure
-from perdure_actors.replay.unwinding import Call
-from perdure_actors.steps import Step, StepInfo, running_step
-from perdure_actors.tasks import Startable
-from perdure_actors.worker.reports import Reports
+from perdure_actors.steps import running_step
+from perdure_actors.worker.step_call import StepCall
 from perdure_streams import entries as kinds
-from perdure_streams.commits import Commit
-from perdure_streams.entries import Entry
 from perdure_streams.errors import PerdureError
 
 if TYPE_CHECKING:
     from perdure_actors.worker.activation import Activation
-    from perdure_actors.worker.worker import Worker
 
 MEMORY_WAIT_SECONDS = 0.5
+BLOCKED_SECONDS = 5.0
 # No worker is taken for dead this soon after it was last heard. A server that takes longer to
 # answer must not keep a step from ever starting, so the time grows with each answer that is late.
 SURE_SECONDS, SURE_GROWTH = 0.25, 1.5
 
 
-class Attempt(StepInfo):
+class Attempt(StepCall):
     """One call of a step, through all its attempts. Gates and observers are given this."""
 
     def __init__(self, activation: "Activation", turn: Turn, call: Call) -> None:
-        assert call.step is not None
-        self.step: Step[..., Any] = call.step
-        self.call, self.run = call, turn.info
+        super().__init__(activation, turn, call)
         #: The step's own copies of its arguments.
         self.args, self.kwargs = call.payload
-        self._attempts, self._turn, self._activation = activation.attempts, turn, activation
-        self.worker: Worker = activation.worker
-        self.attempt: int = 1
+        #: Whether the body of the current attempt has begun.
+        self.started = False
         self._began, self._sure_for = 0, SURE_SECONDS
         #: The number of the commit that made it at-most-once, if one has.
         self._once = 0
-        #: Whether the body of the current attempt has begun.
-        self.started = False
-        self._reports: Reports | None = None
         self._entered = self._recorded = self._stopped = self._in_thread = self._streamed = False
         activation.attempts.starting += 1
         self._task: asyncio.Task[None] | None = self.worker.start_step(self)
-
-    @property
-    def idempotency_key(self) -> str:
-        return self._turn.context.unique(self.call.key)
-
-    def stream(self, text: str) -> None:
-        self._report().stream(text)
-
-    def usage(self, input_tokens: int = 0, output_tokens: int = 0, cost: float = 0.0) -> None:
-        self._report().usage(input_tokens, output_tokens, cost)
-
-    def _report(self) -> Reports:
-        if self._reports is None:
-            self._reports = Reports(self)
-        return self._reports
-
-    @property
-    def commit(self) -> Commit:
-        """The next commit, which this wakes. Once the turn is over, one that goes nowhere."""
-        self._activation.wake()
-        return self._next_commit()
-
-    def _next_commit(self) -> Commit:
-        activation = self._activation
-        return activation.feed.commit if activation.turns.turn is self._turn else Commit()
-
-    def entry(self, kind: str, info: Any = None, payload: bytes = b"") -> Entry:
-        return Entry(kind, self.run.id, self.call.key, self.step.name, info, payload)
 
     def stop(self) -> None:
         self._stopped = True
@@ -185,22 +148,11 @@ class Attempt(StepInfo):
         await asyncio.sleep(MEMORY_WAIT_SECONDS)
         await self._activation.feed.durable(self._activation.feed.building)
 
-    async def _step_aside(self, register: Any) -> Any:
-        """Stop counting as starting until woken. Whoever wakes it counts it again."""
-        waiter = self.worker.loop.create_future()
-        register(waiter)
-        self._attempts.starting -= 1
-        self._activation.wake()
-        try:
-            return await waiter
-        finally:
-            if waiter.cancelled():
-                self._attempts.starting += 1
-
     async def _execute(self) -> None:
         step, attempts, feed = self.step, self._attempts, self._activation.feed
-        while (obstacle := self._obstacle()) is not None:
+        if (obstacle := self._obstacle()) is not None:
             await obstacle
+            await self.cleared()
         attempts.running += 1
         self._sure_for = SURE_SECONDS
         try:
@@ -221,18 +173,33 @@ class Attempt(StepInfo):
         feed = self._activation.feed
         if not self._once:
             self._once = feed.building
-            self.commit.append(self.entry(kinds.BEGUN, [None, self.call.shown]))
+            self.commit.append(self.entry(kinds.BEGUN, [self.step.late or None, self.call.shown]))
         await feed.durable(self._once)
 
     async def never_again(self) -> None:
-        async def begin() -> None:
-            await self._begin_once()
-            if self._stopped:  # its turn is over, so that record may have gone nowhere
-                raise asyncio.CancelledError
-
+        if self._recorded:
+            if self._in_thread and not self._once:
+                raise self.timeout_error()  # that is on record, so a resume would run it again
+            return
         # A plain def step calls another from an event loop of its own.
-        if not self._recorded:
-            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(begin(), self.worker.loop))
+        begun = asyncio.run_coroutine_threadsafe(self._become_once(), self.worker.loop)
+        waiter = asyncio.wrap_future(begun)
+        await asyncio.wait([waiter], timeout=BLOCKED_SECONDS)
+        if not self._once and waiter.cancel():
+            raise NotDurable(
+                f"The step {self.step.name} blocks its worker while another thread calls an "
+                "at_most_once step, whose start cannot be recorded meanwhile. Await that step."
+            )
+        await waiter
+
+    async def _become_once(self) -> None:
+        await self._begin_once()
+        if self._activation.turns.turn is not self._turn:  # the record may have gone nowhere
+            self.worker.complain(
+                f"{self.step.name} called an at_most_once step after its run had ended or moved. "
+                "That step was not started."
+            )
+            raise asyncio.CancelledError
 
     async def _watched(self) -> None:
         with ExitStack() as stack:
@@ -274,7 +241,7 @@ class Attempt(StepInfo):
                     if self._retry_delay(error) is None:
                         self._record(False, error)
                     await outcome
-                    raise error
+                    raise self.timeout_error()  # it may have become at-most-once meanwhile
             value, raised = await outcome
         finally:
             self._in_thread = False
@@ -326,47 +293,3 @@ class Attempt(StepInfo):
             self.attempt += 1
             commit.arm(self.run.id, self._side_key("retry"), milliseconds(retry_in))
         self._activation.made_progress()
-
-    # Durable waits of the attempt itself, which the handler and its replay know nothing of.
-
-    def _side_key(self, purpose: str) -> str:
-        return f"{self.call.key}{SIDE}{self.attempt}.{purpose}"
-
-    async def _wait(self, key: str, what: str) -> Entry:
-        attempts = self._attempts
-        if (outcome := self._turn.replay.journal.outcomes.get(key)) is not None:
-            return outcome
-        attempts.waits[key] = what
-        try:
-            entry: Entry = await self._step_aside(partial(attempts.wakers.__setitem__, key))
-            return entry
-        finally:
-            attempts.waits.pop(key, None)
-            attempts.wakers.pop(key, None)
-
-    @asynccontextmanager
-    async def hold(
-        self, what: str, request: Startable[..., Any], farewell: Startable[..., Any], *args: object
-    ) -> AsyncIterator[tuple[str, Any]]:
-        """For a gate, what `services.hold` is for a handler. It gives the ticket and the answer.
-
-        The farewell is also sent if this worker dies; its successor then asks anew.
-        """
-        context, me = self._turn.context, self.run.id
-        subject = context.unique(request.target.address or "")[:8]
-        key = self._side_key(f"{subject}.{self._activation.lease.deaths}")
-        ticket = context.ticket(key)
-        if key not in self._turn.replay.journal.issued:
-            letter = context.service_letter(request.target, key, ticket, *args)
-            self.commit.append(Entry(kinds.ASK, me, key, "", [HOLD, "", request.target.address]))
-            self.commit.owe(me, key, context.service_letter(farewell.target, key, ticket), True)
-            self.commit.post(letter)
-        try:
-            yield ticket, context.vault.open((await self._wait(key, what)).payload)
-        finally:
-            self.commit.pay(me, key, True)
-
-    def tell(self, call: Startable[..., Any], *args: object) -> None:
-        """Send a service actor a message with the next commit."""
-        key = self._side_key(f"{time.monotonic_ns()}")
-        self.commit.post(self._turn.context.service_letter(call.target, key, *args))

@@ -115,9 +115,8 @@ class Claims:
     def _dispatch(self) -> None:
         self._scheduled = False
         worker = self._worker
-        if worker.draining:
-            return
-        ready = [partition for partition in self._ready if partition not in self._polling]
+        # A worker that is draining claims nothing, but still asks what its offer has brought.
+        ready = [] if worker.draining else [p for p in self._ready if p not in self._polling]
         ready.sort(key=self._ready.__getitem__)
         share = min(max(worker.slots.room // max(len(ready), 1), 1), CLAIM_MOST)
         for at, partition in enumerate(ready):
@@ -150,12 +149,12 @@ class Claims:
             polled = fleet.Polled([])
         missed = self._polling.pop(partition)
         worker.slots.free += room
-        for lease in polled.leases:
-            worker.activate(partition, lease, asked, missed is None or lease.address in missed)
         if polled.handed is not None and offer == self.offers.numbers[partition]:
             self.offers.close(partition)
             for lease in polled.handed:
                 worker.activate(partition, lease, asked, True).keep_if_seated()
+        for lease in polled.leases:
+            worker.activate(partition, lease, asked, missed is None or lease.address in missed)
         if room and len(polled.leases) == room:
             self._mark(partition, self._ranks[polled.queue])
         elif 0 < depth < len(worker.queues):

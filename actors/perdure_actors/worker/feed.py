@@ -62,7 +62,8 @@ class Feed:
         self._top = 0
         self._flying: Commit | None = None
         self._queued = self._refilling = self._doubt = self._started = False
-        self._final_seen: int | None = None
+        self._final: Commit | None = None
+        self._final_seen = 0
         self._waiters: list[asyncio.Future[None]] = []
 
     def start(self, loaded: list[Any]) -> None:
@@ -111,18 +112,14 @@ class Feed:
         self._doubt = True
         self.flush()
 
-    def next_answer(self) -> asyncio.Future[None]:
-        waiter = asyncio.get_running_loop().create_future()
-        self._waiters.append(waiter)
-        return waiter
-
     async def durable(self, number: int) -> None:
         """Wait until the commit with this number has been answered."""
         while self.answered_to < number:
             if self.over:
                 raise asyncio.CancelledError("the lease is over")
             self.check()
-            await self.next_answer()
+            self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+            await waiter
 
     def release(
         self, queue: str = "", again: bool = False, delay_ms: int = 0, forget: bool = False
@@ -155,7 +152,7 @@ class Feed:
 
     def write(self, into: list[Arg]) -> int:
         self._queued = self._doubt = False
-        if self._final_seen is None:
+        if self._final is None:
             commit, self.commit, seen = self.commit, Commit(), self.ledger.seen
         else:
             commit, seen = self._final, self._final_seen
@@ -183,10 +180,10 @@ class Feed:
         self.answered_to += 1
         self.confirmed = self.pipe.confirmed
         self._owner.landed(commit.entries)
-        if self._final_seen is not None and commit is not self._final:
+        if self._final is not None and commit is not self._final:
             self._submit_final()
-        elif self._final_seen is not None or (type(reply) is not int and len(reply) == 1):
-            self._end(self._final_seen is None)
+        elif self._final is not None or (type(reply) is not int and len(reply) == 1):
+            self._end(self._final is None)
         else:
             self._take(reply, seq - 1, commit.entries)
 

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 from perdure_streams.commits import Commit
 
-# A worker that freezes or dies can hold up one actor that comes this soon after its last run.
-OFFER_MS = 1000
+# A worker that dies, freezes or blocks can hold up one actor that comes this soon after its last
+# run. A longer offer would save nothing, since so old a lease is confirmed before any step.
+OFFER_MS = 250
 
 
 class Offers:

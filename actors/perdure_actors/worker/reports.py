@@ -10,7 +10,7 @@ from perdure_streams.errors import InvalidArguments
 from perdure_streams.limits import MIB
 
 if TYPE_CHECKING:
-    from perdure_actors.worker.attempts import Attempt
+    from perdure_actors.worker.step_call import StepCall
 
 # Text is gathered for this long, so that a token at a time is not a commit at a time.
 COALESCE_SECONDS = 0.02
@@ -18,7 +18,7 @@ CHUNK_CHARS = MIB
 
 
 class Reports:
-    def __init__(self, attempt: "Attempt") -> None:
+    def __init__(self, attempt: "StepCall") -> None:
         self._attempt, self._number = attempt, attempt.attempt
         self._worker = attempt.worker
         self._masker = self._worker.store.vault.sanitizer.stream()

@@ -29,7 +29,7 @@ from perdure_actors.worker.reaper import Reaper
 from perdure_actors.worker.slots import Slots
 from perdure_actors.worker.threads import Threads
 from perdure_streams.entries import Entry, decode
-from perdure_streams.errors import ConfigError, PerdureError, Unreadable
+from perdure_streams.errors import ConfigError, PerdureError
 from perdure_streams.failures import failure_line
 from perdure_streams.ids import check_key
 from perdure_streams.store import fleet
@@ -86,6 +86,7 @@ class Worker:
         self.threads = Threads(max(concurrency, 32))
         self.activations: dict[str, Activation] = {}
         self._woken: deque[Activation] = deque()
+        self._ticking = False
         self.steps: set[Any] = set()  # the tasks of the steps in flight
         self._variables = Context()
         self._variables.run(current.set, client)
@@ -189,27 +190,23 @@ class Worker:
                 observer.fenced()
 
     def schedule(self, activation: Activation) -> None:
-        if not self._woken:
-            self.loop.call_soon(self._tick, context=self._variables)
         self._woken.append(activation)
+        if not self._ticking:
+            self._ticking = True
+            self.loop.call_soon(self._tick, context=self._variables)
 
     def _tick(self) -> None:
         # A few at a time, so that the server works on their commits while the rest are ticked.
         woken, deadline = self._woken, time.monotonic() + TICKING_SECONDS
-        for _ in range(len(woken)):
-            activation = woken[0]
-            try:
-                activation.tick()
-            except Exception as error:
-                # Only this actor suffers. Most likely its records are not what perdure wrote.
-                log.exception("Cannot carry on with the actor %r.", activation.feed.address)
-                if not activation.feed.closing:
-                    activation.damaged(Unreadable(f"Its records could not be followed: {error!r}."))
-            woken.popleft()  # only now, or `schedule` might begin a second round of ticks
-            if time.monotonic() > deadline:
-                break
-        if woken:
-            self.loop.call_soon(self._tick, context=self._variables)
+        try:
+            for _ in range(len(woken)):
+                woken.popleft().tick()
+                if time.monotonic() > deadline:
+                    break
+        finally:
+            self._ticking = bool(woken)
+            if woken:
+                self.loop.call_soon(self._tick, context=self._variables)
 
     def start_step(self, attempt: Attempt) -> asyncio.Task[None]:
         task = self.loop.create_task(attempt.drive(), context=self._variables.copy())

@@ -37,10 +37,10 @@ def _layered(first: str, *rest: str) -> str:
 
 _LAYERS = (
     "base records commit",
-    "leases runs letters effects",
+    "leases runs letters sending effects",
     "stream claims",
     "debts timers deadlocks outbox",
-    "control bookkeeping delete queries",
+    "control bookkeeping parking usage snapshots delete queries",
     "workers figures retention archive",
 )
 _SHARED = f"local WAITING_MESSAGES, FORGOTTEN_MS = {WAITING_MESSAGES}, {FORGOTTEN_MS}"

@@ -35,7 +35,7 @@ local later = setmetatable({}, ON_DEMAND)
 -- in case the call is sent again. `reads[name]` runs every time and makes the reply from it.
 local writes, reads = {}, {}
 
--- Commands that take any number of items, and whose effect nothing in the batch reads, are
+-- Commands that take any number of items, and whose effect nothing in the batch needs, are
 -- gathered by key and made at its end.
 local gathered, commands = {}, {}
 local MOST_WORDS = 4000 -- `unpack` has a limit

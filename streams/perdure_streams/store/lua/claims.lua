@@ -63,6 +63,14 @@ function later.take_up(offer)
   end
 end
 
+-- A worker with no room for what it was handed puts it back at the head of the line.
+function effects.decline(actor)
+  call('XCLAIM', P .. 'q:' .. actor.queue, GROUP, ORPHANS, 0, actor.ready)
+  set(actor, 'fence', nil)
+  note_ready(actor.queue, 1)
+  batch.contested = true
+end
+
 local function withdraw_offer(worker)
   local offer = call('HGET', P .. 'offers', 'open')
   if offer and offer ~= '' and unpacked(offer)[1] == worker then call('HSET', P .. 'offers', 'open', '') end

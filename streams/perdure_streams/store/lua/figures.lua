@@ -22,7 +22,7 @@ end
 function reads.figures()
   local queues = {}
   for i, queue in ipairs(call('SMEMBERS', P .. 'queues')) do queues[i] = backlog(queue) end
-  local due = tonumber(call('ZRANGE', P .. 'timers', 0, 0, 'WITHSCORES')[2]) or NOW
+  local due = tonumber(next_due()) or NOW
   return {queues, call('ZCARD', P .. 'timers'), NOW - due}
 end
 

@@ -9,7 +9,7 @@ function later.outcome(run)
   return 'expired', ''
 end
 
--- A run's record, what goes with it, and up to so many of its children.
+-- A run's record with its `id`, what goes with it, and up to so many of its children.
 function reads.run(at)
   local run, most = get_run(ARGV[at]), tonumber(ARGV[at + 1])
   if not run then return {} end

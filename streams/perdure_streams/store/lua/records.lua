@@ -33,6 +33,8 @@ local function get_run(id)
     run = call('GET', P .. 'r:' .. id)
     if run then
       run = unpacked(run)
+      -- Saving needs these, and a fault there would take the whole batch.
+      if not (run.name and run.phase and run.created) then error('the record of a run is damaged') end
       run.id, run.indexed = id, run.phase
     end
     runs[id] = run

@@ -1,0 +1,38 @@
+"""One durable call of a handler, as replay keeps it."""
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from perdure_streams.commits import Commit
+from perdure_streams.entries import Entry
+
+if TYPE_CHECKING:
+    from perdure_actors.steps import Step
+
+
+class Call:
+    def __init__(self, key: str, name: str, index: int) -> None:
+        self.key, self.name, self.index = key, name, index
+        self.recorded = self.cancelled = self.adopted = self.starts_run = False
+        #: Whether it was made in an `except` or a `finally`, with an exception on its way.
+        self.handling = False
+        self.open = True
+        #: How many calls had been made when its outcome was delivered, or it was abandoned.
+        self.settled_at = sys.maxsize
+        self.waiter: Any = None
+        #: How it is issued: written into a commit, or run as a step with `payload` as arguments.
+        self.write: Callable[[Commit], object] | None = None
+        self.step: Step[..., Any] | None = None
+        self.payload: Any = None
+        #: Its arguments, sanitized and short.
+        self.shown = ""
+        #: The run that it starts, if any.
+        self.about = ""
+        #: A record under another name that it may well be the call of.
+        self.former: Entry | None = None
+
+    @property
+    def acts(self) -> bool:
+        """Whether it runs the user's code: as a step, a task or an actor's handler."""
+        return self.step is not None or self.starts_run
