@@ -72,7 +72,7 @@ Signal(F, m) ==
     /\ {s \in DOMAIN Program[m] : Program[m][s] = "wait"} # {}
     /\ Deliver(server, "signal", m, 0)
 
-\* workers.lua, fire.t
+\* timers.lua, fire.t
 Fire(t) == t \in server.timers /\ Deliver([server EXCEPT !.timers = @ \ {t}], "fired", t[1], t[2])
 
 \* claims.lua, claim. The worker may still believe in an earlier lease of its own.

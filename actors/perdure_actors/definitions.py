@@ -6,9 +6,11 @@ import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
+from perdure_actors.bytecode import dead_ends
 from perdure_actors.options import DEFAULT_QUEUE, Options
 from perdure_actors.signature import Signature
 from perdure_streams.errors import ConfigError
@@ -63,6 +65,12 @@ class Definition:
 
     def __post_init__(self) -> None:
         check_key(f"The queue of {self.name}", self.queue)
+
+    @cached_property
+    def has_dead_ends(self) -> bool:
+        """Whether it has a variable in which a call could be left unawaited for good."""
+        code = getattr(inspect.unwrap(self.fn), "__code__", None)
+        return code is not None and bool(dead_ends(code))
 
     @property
     def inner(self) -> bool:

@@ -48,9 +48,12 @@ class _Slot:
         try:
             return self.codec.coerce(value, from_json=from_json)
         except Exception as error:
+            fix = "Pass a value that fits the annotation, or change it."
+            if inspect.iscoroutine(value):
+                fix = "Put `await` before the call that made it."
             raise InvalidArguments(
                 f"Cannot accept this {type(value).__qualname__} as {self.what} "
-                f"({explain(error)}). Pass a value that fits the annotation, or change it."
+                f"({explain(error)}). {fix}"
             ) from None
 
     def dump(self, value: Any) -> Any:

@@ -16,7 +16,7 @@ from perdure_actors.errors import Incurable, NotDurable, OutcomeUnknown, RetryAf
 from perdure_actors.options import Retry
 from perdure_actors.seams import Gate
 from perdure_actors.signature import Signature
-from perdure_streams.errors import ConfigError
+from perdure_streams.errors import ConfigError, PerdureError
 from perdure_streams.ids import random_id
 
 P = ParamSpec("P")
@@ -28,6 +28,9 @@ UNPLANNED_ATTEMPTS = 25
 
 class StepInfo:
     """The attempt in progress. This class itself serves a step that runs outside any handler."""
+
+    #: A mistake in its body, which it fails with even if the body returns.
+    fault: PerdureError | None = None
 
     def __init__(self) -> None:
         #: Counts from 1.
@@ -135,7 +138,7 @@ class Step(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
         context: Any = current.get()
         if context is not None and context.in_handler:
-            call: Coroutine[Any, Any, R] = context.step(self, args, kwargs)
+            call: Coroutine[Any, Any, R] = context.made(context.step(self, args, kwargs))
         else:
             call = self.just_run(args, kwargs)
         # The warning about a forgotten await then names the step.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from perdure import App, RunParked, step, wait_signal
+from perdure import Actor, App, RunParked, handler, step, wait_signal
 from perdure_actors.steps import declared_steps
 from tests.kernel.runs import outcome, until
 
@@ -101,3 +101,29 @@ async def test_an_at_most_once_step_may_be_added_before_one_that_is_declared_lat
     async with version.worker():
         await job.get_run("run").signal("first")
         assert await outcome(job.get_run("run")) == "paid"
+
+
+async def test_renaming_an_actor_parks_its_callers(app, sent, hasty):
+    def deploy(name):
+        version = App(app.name, app.url)
+
+        @version.actor(name=name)
+        class Mailer(Actor):
+            @handler
+            async def mail(self) -> None:
+                sent.append(name)
+
+        @version.task
+        async def job() -> None:
+            await Mailer.ref("a/b").mail()
+            await wait_signal("first")
+
+        return version, job
+
+    await leave_waiting(*deploy("Old"))
+    version, job = deploy("New")
+    async with version.worker():
+        await job.get_run("run").signal("first")
+        with pytest.raises(RunParked, match=r"(?s)Old\.mail.*New\.mail"):
+            await outcome(job.get_run("run"))
+    assert sent == ["Old"]

@@ -16,6 +16,8 @@ from perdure import (
 )
 from tests.support.processes import phase, until
 
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
 
 @pytest.mark.parametrize(
     "forgotten", ["send", "child", "Box.put", "require_approval", "wait_signal", "sleep"]
@@ -101,7 +103,6 @@ async def test_a_call_that_is_kept_and_never_awaited_is_logged(app, send, caplog
     assert "The handler careless: send() was called and never awaited" in caplog.text
 
 
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize("effect", ["step", "child"])
 async def test_nothing_starts_past_an_approval_that_is_kept_unawaited(app, send, sent, effect):
     @app.task
@@ -134,7 +135,6 @@ async def test_an_approval_may_be_awaited_beside_a_step(app, send, sent):
     assert sent == ["draft", "refund"]
 
 
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 async def test_an_unawaited_call_is_not_sent_as_text(app, send, sent):
     @step
     async def look_up() -> str:
@@ -144,7 +144,7 @@ async def test_an_unawaited_call_is_not_sent_as_text(app, send, sent):
     async def careless() -> None:
         await send("Why do I get <coroutine object look_up at 0x7f00>?")
         name = look_up()
-        await send(f"Dear {name}")
+        await send("Dear {}".format(name))  # noqa: UP032
 
     async with app.worker():
         with pytest.raises(NotDurable, match=r"look_up\(\) was called and never awaited"):
@@ -207,3 +207,105 @@ async def test_an_approval_that_a_helper_drops_stops_the_run(app, send, sent):
         with pytest.raises(NotDurable, match="require_approval"):
             await careless()
     assert sent == []
+
+
+@pytest.mark.parametrize("guard", ["is_allowed", "check", "wait_signal", "in a helper"])
+@pytest.mark.parametrize("effect", ["step", "gather", "child"])
+async def test_a_check_that_is_kept_in_a_variable_does_not_count_as_true(
+    app, send, sent, guard, effect
+):
+    @step
+    async def is_allowed() -> bool:
+        return False
+
+    @app.task
+    async def check() -> bool:
+        return False
+
+    @app.task
+    async def child() -> None:
+        await send("mail")
+
+    def act():
+        if effect == "gather":
+            return asyncio.gather(send("mail"), send("more mail"))
+        return send("mail") if effect == "step" else child()
+
+    async def helper():
+        ok = is_allowed()
+        if ok:
+            await act()
+
+    call = {"is_allowed": is_allowed, "check": check}.get(guard, lambda: wait_signal("go", bool))
+
+    async def careless() -> None:
+        ok = call()
+        if not ok:
+            return
+        await act()
+
+    async def careless_through_a_helper() -> None:
+        await helper()
+
+    task = app.task(careless_through_a_helper if guard == "in a helper" else careless)
+    async with app.worker():
+        name = guard.replace("in a helper", "is_allowed")
+        with pytest.raises(NotDurable, match=rf"{name}\(\) was called.*variable ok at .*line \d"):
+            await task()
+        assert [run async for run in app.runs(name="child")] == []
+    assert sent == []
+
+
+async def test_a_variable_may_be_tested_before_it_is_awaited(app, send, sent):
+    @app.task
+    async def careful() -> None:
+        later, either, first = send("later"), send("either"), send("first")
+        if later:
+            await first
+        await (either or later)
+        await send("between")
+        await later
+
+    async with app.worker():
+        await careful()
+    assert sent == ["first", "either", "between", "later"]
+
+
+async def test_steps_that_a_handler_leaves_behind_are_named(app, send, sent, caplog):
+    @app.task
+    async def careless() -> None:
+        asyncio.gather(send("a"), send("b"))
+
+    async with app.worker():
+        await careless()
+    assert "careless returned without waiting for send" in caplog.text
+    assert sent == []
+
+
+async def test_a_plain_def_step_that_drops_a_call_fails(app, send):
+    @step
+    def notify() -> None:
+        send("lost")
+
+    @app.task
+    async def job() -> None:
+        await notify()
+
+    async with app.worker():
+        with pytest.raises(NotDurable, match="cannot await, so make that call from the handler"):
+            await job()
+
+
+@pytest.mark.parametrize("use", [lambda name, send: send(name), lambda name, send: name.upper()])
+async def test_using_a_coroutine_as_its_result_points_to_await(app, send, use):
+    @step
+    async def look_up() -> str:
+        return "Ada"
+
+    @app.task
+    async def careless() -> None:
+        await use(look_up(), send)
+
+    async with app.worker():
+        with pytest.raises(Exception, match="ut `await` before"):
+            await careless()

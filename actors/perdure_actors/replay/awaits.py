@@ -1,6 +1,5 @@
 """Catches a forgotten `await` before the handler acts on what it never got."""
 
-import dis
 import inspect
 import logging
 import sys
@@ -8,15 +7,16 @@ import warnings
 from asyncio import events
 from collections.abc import Coroutine
 from functools import partial
-from itertools import pairwise
 from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 from weakref import ref
 
+from perdure_actors.bytecode import dead_ends, is_using_up_a_result
 from perdure_actors.errors import NotDurable
-from perdure_actors.replay.guards import Guarded, handler_name
-from perdure_actors.steps import Step
+from perdure_actors.replay.call import Call
+from perdure_actors.replay.guards import LOOP_MODULE, Guarded, handler_name
+from perdure_actors.steps import Step, running_step
 from perdure_actors.tasks import Startable
 
 log = logging.getLogger("perdure")
@@ -25,8 +25,6 @@ C = TypeVar("C", bound=Coroutine[Any, Any, Any])
 
 #: How a coroutine looks once it has been put in a string.
 COROUTINE = "<coroutine object "
-#: Instructions that throw a value away, test it or format it.
-_USES_UP = ("POP_TOP", "POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT", "FORMAT_")
 _IN_PLACE = "Call it where you await it: nothing else is started while it waits to be awaited."
 _prerequisite_code: set[CodeType] = set()
 
@@ -54,8 +52,29 @@ def check_prerequisites(loop: Guarded) -> None:
     """Call this when the loop is idle: by then whatever was given to a task has begun."""
     prerequisites, loop.prerequisites = loop.prerequisites or [], None
     for coroutine in filter(None, (weak() for weak in prerequisites)):
-        if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+        if _is_unstarted(coroutine):
             _fail(loop, f"{_advice(coroutine.__qualname__)} {_IN_PLACE}")
+
+
+def check_variables(loop: Guarded) -> None:
+    """Fail the run if the handler holds a call in a variable that its code can never await."""
+    for frame, line in walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == LOOP_MODULE:
+            return
+        for name in dead_ends(frame.f_code):
+            value = frame.f_locals.get(name)
+            if inspect.iscoroutine(value) and _is_unstarted(value):
+                place = f"It is in the variable {name} at {frame.f_code.co_filename}, line {line}."
+                _fail(loop, f"{_advice(_name_of(value))} {place}")
+
+
+def _is_unstarted(coroutine: Any) -> bool:
+    return inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED
+
+
+def _name_of(coroutine: Any) -> str:
+    owner = coroutine.cr_frame.f_locals.get("self")
+    return owner.target.definition.name if isinstance(owner, Startable) else coroutine.__qualname__
 
 
 def refuse_as_text(loop: Guarded, shown: str, step: str) -> None:
@@ -68,15 +87,23 @@ def refuse_as_text(loop: Guarded, shown: str, step: str) -> None:
                 _fail(loop, f"{advice} Its coroutine is in the text given to {step}.")
 
 
+def report_left_behind(handler: str, steps: list[Call]) -> None:
+    """Only a warning: the loser of a race may have been about to make a call too."""
+    log.warning(
+        "The handler %s returned without waiting for %s, so that was not started. "
+        "Put `await` before the gather() or the task that calls it.",
+        handler,
+        ", ".join(dict.fromkeys(call.name for call in steps)),
+    )
+
+
 def _never_awaited(warn: Any, coroutine: Any) -> None:
     """Python calls this when it frees a coroutine that was never started."""
     loop: object = events._get_running_loop()
-    owner = coroutine.cr_frame.f_locals.get("self")
-    name = owner.target.definition.name if isinstance(owner, Startable) else coroutine.__qualname__
-    advice = _advice(name)
+    advice = _advice(_name_of(coroutine))
     if not isinstance(loop, Guarded):
-        if isinstance(owner, Startable | Step):
-            log.error("%s", advice)
+        if isinstance(coroutine.cr_frame.f_locals.get("self"), Startable | Step):
+            _dropped_outside_a_handler(advice, loop is None, sys._getframe(1))
         if coroutine.cr_origin is not None:
             warn(coroutine)  # it says where the coroutine was made
         else:  # Python's own would blame this line
@@ -84,7 +111,7 @@ def _never_awaited(warn: Any, coroutine: Any) -> None:
             warnings.warn(message, RuntimeWarning, stacklevel=2, source=coroutine)
     elif not loop.closed:
         frame = sys._getframe(1)
-        if _took_it_for_its_result(frame) or coroutine.cr_code in _prerequisite_code:
+        if is_using_up_a_result(frame) or coroutine.cr_code in _prerequisite_code:
             advice += f" The call is at {frame.f_code.co_filename}, line {frame.f_lineno}."
             log.error("%s fails: %s", handler_name(), advice)
             _fail(loop, advice)  # nothing can be raised from here
@@ -93,14 +120,13 @@ def _never_awaited(warn: Any, coroutine: Any) -> None:
             log.error("%s: %s", handler_name(), advice)
 
 
-def _took_it_for_its_result(frame: FrameType) -> bool:
-    """Whether the frame is using up what a call has just returned."""
-    return any(
-        after.offset == frame.f_lasti
-        and before.opname.startswith("CALL")
-        and after.opname.startswith(_USES_UP)
-        for before, after in pairwise(dis.get_instructions(frame.f_code))
-    )
+def _dropped_outside_a_handler(advice: str, blocking: bool, frame: FrameType) -> None:
+    step = running_step.get()
+    if step is not None and blocking:
+        advice += " A plain def step cannot await, so make that call from the handler."
+    log.error("%s", advice)
+    if step is not None and is_using_up_a_result(frame):
+        step.fault = NotDurable(advice)
 
 
 # The hook costs nothing until the mistake is made, and it sees every kind of coroutine.

@@ -20,6 +20,8 @@ from perdure_actors.errors import NotDurable
 log = logging.getLogger("perdure")
 
 STALL_SECONDS = 2.0
+#: Where a handler's frames end.
+LOOP_MODULE = "perdure_actors.replay.loop"
 
 #: Audit events. Those that send catch a pooled connection, which was opened elsewhere.
 _BLOCKING = {
@@ -101,7 +103,7 @@ def _refuse(event: str, args: tuple[Any, ...]) -> None:
 
 def _is_spared() -> bool:
     modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
-    in_handler = takewhile(lambda module: module != "perdure_actors.replay.loop", modules)
+    in_handler = takewhile(lambda module: module != LOOP_MODULE, modules)
     return any(module.partition(".")[0] in _SPARED for module in in_handler)
 
 

@@ -70,6 +70,7 @@ class Posting(Stepping):
         return letters.REVIVE_SWEPT if self.info.resumed else letters.AS_IT_IS
 
     def _message(self, target: Target, args: Any, kwargs: Any, verb: str) -> tuple[Call, str]:
+        self._look_for_forgotten_calls()
         definition, me = target.definition, self.info
         plain = definition.signature.dump(args, kwargs)
 
@@ -90,15 +91,25 @@ class Posting(Stepping):
             if verb == verbs.CALL:
                 commit.awaits(me.id, call.key, run_id)
 
-        identity = [definition.name, verb, target.address, target.options.get("id"), plain]
+        def identity(name: str) -> list[Any]:
+            address = target.address
+            if address is not None and name != definition.name:  # its class may be what was renamed
+                address = f"{name.rpartition('.')[0]}/{address.partition('/')[2]}"
+            return [name, verb, address, target.options.get("id"), plain]
+
         call = self._ask(
-            identity, verb, "", letter, "" if definition.inner else definition.name, effect
+            identity(definition.name),
+            verb,
+            "",
+            letter,
+            "" if definition.inner else definition.name,
+            effect,
         )
         call.starts_run = not definition.inner
         if call.starts_run and not call.recorded:
             call.about = run_id
             if self.replay.unclaimed:
-                call.former = former_record(self, call, identity[1:])
+                call.former = former_record(self, call, identity)
         return call, run_id or self.replay.journal.issued[call.key].info[2]
 
     async def call(self, target: Target, args: Any, kwargs: Any) -> Any:

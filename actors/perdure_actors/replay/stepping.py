@@ -1,7 +1,8 @@
 """The first layer of a handler's context: what the run is, and its calls of steps."""
 
 import asyncio
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
+from weakref import ref
 
 from perdure_actors.definitions import Definition, Registry
 from perdure_actors.histories import Histories
@@ -17,6 +18,8 @@ from perdure_streams.codec import flatten
 from perdure_streams.errors import Unreadable
 from perdure_streams.failures import load_exception
 from perdure_streams.vault import Vault
+
+C = TypeVar("C")
 
 
 class Stepping:
@@ -41,6 +44,8 @@ class Stepping:
         self._incarnation, self._mail = incarnation, mail
         self._kept: dict[str, Any] = {}
         self._histories = Histories()
+        self._wary = definition.has_dead_ends
+        self._last_made: ref[Any] | None = None
 
     @property
     def muted(self) -> bool:
@@ -53,6 +58,17 @@ class Stepping:
     def ticket(self, key: str) -> str:
         return letters.ticket(self._incarnation, self._mail, key, self.info.id)
 
+    def made(self, call: C) -> C:
+        """A step has been called, and is presumably about to be awaited."""
+        self._look_for_forgotten_calls()
+        self._last_made = ref(call)
+        return call
+
+    def _look_for_forgotten_calls(self) -> None:
+        # Looking is slow, and there is seldom anything to find.
+        if self._wary or (self._last_made is not None and self._last_made() is not None):
+            awaits.check_variables(self.replay.loop)
+
     async def step(self, step: Step[..., Any], args: Any, kwargs: Any) -> Any:
         replay, vault, signature = self.replay, self.vault, step.signature
         if step.identity is None:
@@ -62,14 +78,14 @@ class Stepping:
             plain = flatten(step.identity(*args, **kwargs), f"the identity of step {step.name}")
             identity = plain
         call = replay.call(vault.digest([step.name, identity]).hex(), step.name)
+        call.step = step
         if not call.recorded:
             call.shown = vault.sanitizer.preview(plain)
             call.payload = signature.copy(args, kwargs) if step.identity else signature.load(plain)
             if awaits.COROUTINE in call.shown:
                 awaits.refuse_as_text(replay.loop, call.shown, step.name)
             if replay.unclaimed:
-                call.former = former_record(self, call, [identity], step.at_most_once)
-        call.step = step
+                call.former = former_record(self, call, lambda name: [name, identity])
         try:
             record = await replay.expect(call)
         except asyncio.CancelledError:

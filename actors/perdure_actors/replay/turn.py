@@ -6,7 +6,7 @@ from typing import Any
 from perdure_actors.context import current
 from perdure_actors.definitions import Definition, Registry
 from perdure_actors.errors import NotDurable
-from perdure_actors.replay import logs
+from perdure_actors.replay import awaits, logs
 from perdure_actors.replay.context import Continued, HandlerContext
 from perdure_actors.replay.core import Replay
 from perdure_actors.replay.journal import Journal
@@ -167,6 +167,8 @@ class Turn:
         if error is None:
             try:
                 self._succeed(commit)
+                if replay.to_start:
+                    awaits.report_left_behind(self.definition.name, replay.to_start)
                 return True
             except PerdureError as refusal:
                 error = refusal
@@ -234,6 +236,9 @@ def _explained(error: BaseException) -> BaseException:
             "A handler awaited something that belongs to the worker's event loop, such as a "
             "client or a lock made outside the handler. Use it in a step."
         )
+    elif isinstance(error, AttributeError | TypeError) and "'coroutine'" in str(error):
+        error.add_note("perdure: a call's result is a coroutine until you put `await` before it.")
+        return error
     elif not isinstance(error, Exception):
         better = RuntimeError(f"The handler raised {type(error).__name__}, and was not cancelled.")
     else:

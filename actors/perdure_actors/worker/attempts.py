@@ -83,6 +83,10 @@ class Attempt(StepCall):
         if self._recorded or self._stopped:
             return False
         delay = self._retry_delay(error)
+        if self._once and self.step.retry is not None:
+            error.add_note(
+                "perdure: it was not tried again, as it had called an at_most_once step."
+            )
         self._record(False, error, delay)
         if delay is None:
             return False
@@ -275,6 +279,8 @@ class Attempt(StepCall):
             self._reports.close()
         if ok:
             try:
+                if self.fault is not None:
+                    raise self.fault
                 payload = vault.seal(step.signature.result.dump(value, step.what), step.subject)
             except PerdureError as refusal:
                 again = "" if self._once else ", and a resume will run it again"
