@@ -114,6 +114,27 @@ class HandlerContext(Posting):
             self.unsettled = True
         return bool(self._kept[identity])
 
+    async def left_out(self, step: str, identity: Any, problem: str) -> str | None:
+        """Say that the handler cannot make this call of a step, because its code is gone.
+
+        Gives None if the call has no record. If it has, the run parks with `problem`, and once it
+        is resumed this gives "keep" or "rerun". That is recorded, since a later resume may differ.
+        """
+        replay, digest = self.replay, self.vault.digest([step, identity]).hex()
+        journal, records = replay.journal, replay.unclaimed.get(step, {})
+        record = next((old for key, old in records.items() if key.startswith(digest)), None)
+        if record is None:
+            return None
+        choice = journal.policy if record.seq < journal.policy_since else "park"
+        call = replay.record("o" + digest[:16], step, kinds.MARK, choice)
+        self.unsettled = True
+        if call.recorded:
+            return str(journal.issued[call.key].info)
+        if choice == "park":
+            replay.divergence = problem
+            await replay.loop.create_future()
+        return choice
+
     def continue_as_new(self, args: Any, kwargs: Any) -> NoReturn:
         name = self.definition.name
         if self.definition.actor is not None:
