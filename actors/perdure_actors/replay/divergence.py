@@ -17,7 +17,10 @@ def divergence(call: Call, record: Entry) -> str:
     ]
     if call.step is not None and call.step.at_most_once:
         advice.append("The step is at_most_once: making it anew may repeat its effect.")
-    if record.name != call.name:
+    if record.name != call.name and call.step is not None and call.step.late:
+        # Its name was probably put together from another, so the record's is not the one to give.
+        advice.append("If the step or its agent was renamed, restore the old name.")
+    elif record.name != call.name:
         name = record.name.rpartition(".")[2] if call.starts_run else record.name
         advice.append(f'If it was renamed, keep its stored name with name="{name}".')
     else:
