@@ -13,10 +13,10 @@ MODEL = "gpt-4o"
 class PydanticAI:
     Context = pydantic_ai.RunContext
 
-    def __init__(self, *tools, instructions=None, **options):
+    def __init__(self, *tools, name="agent", instructions=None, **options):
         self.agent = pydantic_ai.Agent(
             f"openai-chat:{MODEL}",
-            name="agent",
+            name=name,
             instructions=instructions,
             tools=tools,
             capabilities=[Durability(**options)],
@@ -41,10 +41,10 @@ class OpenAIAgents:
 
     Context = agents.RunContextWrapper
 
-    def __init__(self, *tools, instructions=None, **options):
+    def __init__(self, *tools, name="agent", instructions=None, **options):
         self.runner = DurableRunner(**options)
         self.agent = agents.Agent(
-            name="agent",
+            name=name,
             model=self.model(),
             instructions=instructions and (lambda ctx, agent: instructions()),
             tools=list(tools),

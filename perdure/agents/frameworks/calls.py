@@ -57,9 +57,12 @@ async def _run(call: object, body: Body) -> Any:
     return await body()
 
 
+def step_name(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name)[:200]
+
+
 def _new_step(name: str, **options: Any) -> Step[[object, Body], Any]:
-    name = re.sub(r"[^\w.-]", "_", name)[:200]
-    return Step(_run, name, identity=lambda call, body: call, **options)
+    return Step(_run, step_name(name), identity=lambda call, body: call, **options)
 
 
 _step: Callable[..., Step[[object, Body], Any]] = lru_cache(maxsize=4096)(_new_step)

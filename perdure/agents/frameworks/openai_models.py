@@ -11,8 +11,9 @@ from openai.types.responses import Response
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from perdure.agents.frameworks.calls import recorded
+from perdure.agents.frameworks.calls import in_handler, recorded
 from perdure.agents.frameworks.openai_scope import active
+from perdure.agents.frameworks.openai_tools import add_stand_ins
 from perdure_actors.steps import current_step
 
 _USAGE = TypeAdapter(Usage)
@@ -73,7 +74,10 @@ class RecordedModel(Model):
             current_step().usage(usage.input_tokens, usage.output_tokens, self._cost(usage))
             return _dump(response)
 
-        return _load(await recorded("agent.model", _question(input), body, scope.model_step))
+        response = _load(await recorded("agent.model", _question(input), body, scope.model_step))
+        if in_handler():
+            await add_stand_ins(scope, args[0] if args else kwargs["tools"], response.output)
+        return response
 
     def _cost(self, usage: Usage) -> float:
         counts = genai_prices.Usage(

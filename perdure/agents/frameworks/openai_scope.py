@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from perdure.agents.frameworks.calls import StepOptions
+from perdure_streams.errors import PerdureError
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,14 @@ class Scope:
     def check(self) -> None:
         if self.fatal:
             raise self.fatal[0]
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except PerdureError as error:
+            self.fatal.append(error)
+            raise
 
 
 active: ContextVar[Scope | None] = ContextVar("perdure.openai_agents", default=None)

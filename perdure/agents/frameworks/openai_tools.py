@@ -1,24 +1,27 @@
 """The OpenAI Agents SDK's tool calls as steps."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import wraps
 from typing import Any, TypeVar, Unpack
 
-from agents import ApplyPatchTool, ComputerTool, CustomTool, FunctionTool
+from agents import ApplyPatchTool, ComputerTool, CustomTool, FunctionTool, function_tool
+from agents._tool_identity import get_tool_call_trace_name
 
 from perdure.agents.frameworks.calls import StepOptions, checked, in_handler, lent, recorded
-from perdure.agents.frameworks.openai_scope import active, entered
+from perdure.agents.frameworks.openai_scope import Scope, active, entered
+from perdure.agents.frameworks.retired import Retired
 from perdure_streams.classes import find_class, module_of
 from perdure_streams.codec import codec_for
-from perdure_streams.errors import ConfigError, PerdureError, Unreadable, Unstorable
+from perdure_streams.errors import ConfigError, Unreadable, Unstorable
 
 ToolT = TypeVar("ToolT", FunctionTool, CustomTool)
 
 _OPTIONS = "_perdure_options"
+_STEP = "agent.tool."
 _RESULT = "the result of a tool"
 _IN_HANDLER = "make the tool async and mark it @not_a_step, so that it runs in the handler"
 
@@ -74,20 +77,57 @@ def _wrapper(tool: Any, invoke: Callable[[Any, str], Any]) -> Any:
         if (scope := active.get()) is None or not in_handler():
             return await bare(ctx, arguments)
         options = getattr(tool, _OPTIONS, scope.tool_step)
-        call = {"id": getattr(ctx, "tool_call_id", None), "args": arguments}
-        try:
+        call = _identity(getattr(ctx, "tool_call_id", None), arguments)
+        with scope.guarded():
             if options is None or getattr(tool, "_is_agent_tool", False):
                 # An inner agent makes steps of its own, and its text is not the answer.
                 with entered(replace(scope, stream=False)):
                     return await bare(ctx, arguments)
-            name = f"agent.tool.{getattr(tool, 'qualified_name', tool.name)}"
+            name = _STEP + _name(tool)
             return _load(await recorded(name, call, lambda: body(ctx, arguments), options))
-        except PerdureError as error:
-            scope.fatal.append(error)
-            raise
 
     vars(wrapper).update(recorded_for=tool, unrecorded=invoke)
     return wrapper
+
+
+def _name(tool: Any) -> str:
+    return str(getattr(tool, "qualified_name", tool.name))
+
+
+def _identity(call_id: str | None, arguments: str) -> dict[str, Any]:
+    return {"id": call_id, "args": arguments}
+
+
+async def add_stand_ins(scope: Scope, tools: list[Any], output: Sequence[Any]) -> None:
+    """`tools` is the SDK's list for this turn, in which it will look up the response's calls."""
+    known = {_name(tool) for tool in tools}
+    missing: dict[str, Retired] = {}
+    added = {}
+    for call in output:
+        if call.type not in ("function_call", "custom_tool_call"):
+            continue
+        if (name := get_tool_call_trace_name(call)) and name not in known:
+            retired = missing.setdefault(name, Retired(name, _STEP + name))
+            arguments = call.arguments if call.type == "function_call" else call.input
+            if await retired.was_called(call.call_id, _identity(call.call_id, arguments)):
+                added[name] = _stand_in(scope, retired, call)
+    tools += added.values()
+
+
+def _stand_in(scope: Scope, retired: Retired, call: Any) -> FunctionTool | CustomTool:
+    async def invoke(ctx: Any, arguments: str) -> Any:
+        with scope.guarded():
+            return await retired.answer(ctx.tool_call_id, _load)
+
+    if call.type == "custom_tool_call":
+        return CustomTool(call.name, "", invoke)
+    # The API gives a deferred tool its own name as a namespace.
+    deferred = call.namespace == call.name
+    tool = function_tool(lambda: None, name_override=call.name, defer_loading=deferred)
+    # Beneath the SDK's handling of errors, so that a recorded one goes to the model as before.
+    tool.on_invoke_tool._invoke_tool_impl = invoke  # type: ignore[attr-defined]
+    tool._tool_namespace = None if deferred else call.namespace
+    return tool
 
 
 def _dump(value: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_ai import (
     AgentRunResult,
     AgentStreamEvent,
+    CallToolsNode,
     DeferredToolRequests,
     DeferredToolResults,
     ModelResponse,
@@ -17,6 +18,8 @@ from pydantic_ai import (
     RunContext,
     TextPart,
     TextPartDelta,
+    ToolCallPart,
+    ToolDefinition,
     ToolDenied,
     _utils,
 )
@@ -25,8 +28,9 @@ from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.models import Model
 from pydantic_ai.tools import AgentDepsT
 
+from perdure.agents.frameworks import pydantic_retired as retired
 from perdure.agents.frameworks.calls import Approver, StepOptions, checked, in_handler, recorded
-from perdure.agents.frameworks.pydantic_steps import METADATA_KEY, Backend, charge
+from perdure.agents.frameworks.pydantic_steps import METADATA_KEY, Backend, call_identity, charge
 from perdure_actors.durations import Duration
 from perdure_actors.primitives import handler_context, now, patched
 from perdure_actors.steps import current_step, running_step
@@ -112,6 +116,24 @@ class Durability(durable.BaseDurabilityCapability[AgentDepsT]):
         with durable.replay_scope(is_replaying=lambda: context.muted):
             return await super().wrap_run(ctx, handler=handler)
 
+    async def before_node_run(self, ctx: RunContext[AgentDepsT], *, node: Any) -> Any:
+        node = await super().before_node_run(ctx, node=node)
+        if isinstance(node, CallToolsNode) and in_handler():
+            await retired.add_stand_ins(self.name, ctx, node.model_response)
+        return node
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[AgentDepsT],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        **rest: Any,
+    ) -> Any:
+        if retired.stands_in(tool_def):
+            return await retired.answer(ctx, tool_def, call.tool_call_id)
+        return await super().wrap_tool_execute(ctx, call=call, tool_def=tool_def, **rest)
+
     async def after_model_request(
         self, ctx: RunContext[AgentDepsT], *, request_context: Any, response: ModelResponse
     ) -> ModelResponse:
@@ -138,7 +160,7 @@ class Durability(durable.BaseDurabilityCapability[AgentDepsT]):
                 return requests.validated_args.get(call.tool_call_id, call.args_as_dict())
 
             # A default that differs every time would make each replay a new request.
-            made = {"id": call.tool_call_id, "args": call.args}
+            made = call_identity(call)
             args = await recorded(f"{self.name}.approval.{call.tool_name}", made, validated, {})
             refusal = await self._approver.refusal(call.tool_name, args)
             return call.tool_call_id, True if refusal is None else ToolDenied(refusal)

@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from pydantic_ai import ModelResponse, RunContext, RunUsage, UserPromptPart
+from pydantic_ai import ModelResponse, RunContext, RunUsage, ToolCallPart, UserPromptPart
 from pydantic_ai import durable_exec as durable
 from pydantic_ai.durable_exec import JSON_CODEC, DurableOperationId
 
@@ -60,11 +60,18 @@ class Backend(durable.JournalCallableOperationBackend[StepOptions]):
         elif ctx:
             call |= _tool_call(ctx)
         if isinstance(operation_id, durable.ToolsetCallToolId):
-            name = f"{self._agent}.tool.{params.name}"
-        record = await recorded(name, call, body, config or {})
-        if "usage" in record:
-            ctx.usage.incr(JSON_CODEC.load(RunUsage, record["usage"]))
-        return record["value"]
+            name = tool_step_name(self._agent, params.name)
+        return unpacked(await recorded(name, call, body, config or {}), ctx)
+
+
+def tool_step_name(agent: str, tool: str) -> str:
+    return f"{agent}.tool.{tool}"
+
+
+def unpacked(record: dict[str, Any], ctx: RunContext[Any]) -> Any:
+    if "usage" in record:
+        ctx.usage.incr(JSON_CODEC.load(RunUsage, record["usage"]))
+    return record["value"]
 
 
 def _context_field(params: object) -> str:
@@ -87,13 +94,17 @@ def _question(messages: list[Any]) -> dict[str, Any]:
 
 
 def _tool_call(ctx: RunContext[Any]) -> dict[str, Any]:
-    """The call as the model made it. Validation may add defaults that differ every time."""
     responses = (m for m in reversed(ctx.messages) if isinstance(m, ModelResponse))
     if ctx.tool_call_id and (response := next(responses, None)):
         for call in response.tool_calls:
             if call.tool_call_id == ctx.tool_call_id:
-                return {"id": call.tool_call_id, "args": call.args}
+                return call_identity(call)
     return {}
+
+
+def call_identity(call: ToolCallPart) -> dict[str, Any]:
+    """The call as the model made it. Validation may add defaults that differ every time."""
+    return {"id": call.tool_call_id, "args": call.args}
 
 
 @dataclass
