@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from perdure import App, RunParked, step, wait_signal
+from perdure_actors.steps import declared_steps
 from tests.support.processes import until
 
 # A program is its calls, as `step:argument` or a sleep's seconds. All have been made by the edit.
@@ -16,7 +17,8 @@ CHANGES = {
     "add after its namesakes": ("a:1", "a:1 a:2", ["a:2"]),
     "add before its namesakes": ("a:1", "a:2 a:1", "parks"),
     "other arguments": ("a:1", "a:2", "parks"),
-    "rename": ("a:1", "b:1", ["b:1"]),
+    "rename": ("a:1", "b:1", "parks"),
+    "rename, with other arguments": ("a:1", "b:2", ["b:2"]),
     "a timer that has fired": ("0.01", "0.02", "parks"),
     "a timer that has not": ("3600", "0.01", []),
 }
@@ -30,11 +32,15 @@ def declare(app, program, made):
 
         return call
 
+    # A deploy is a new process, which has only the steps of its own code.
+    declared_steps.difference_update("ab")
+    steps = {name: named(name) for name in "ab" if f"{name}:" in program}
+
     @app.task
     async def job() -> None:
         for word in program.split():
             name, _, argument = word.partition(":")
-            await (named(name)(argument) if argument else asyncio.sleep(float(word)))
+            await (steps[name](argument) if argument else asyncio.sleep(float(word)))
         await wait_signal("go")
 
     return job
