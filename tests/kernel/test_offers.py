@@ -11,6 +11,12 @@ from tests.kernel.runs import outcome
 from tests.support.processes import phase, until
 
 
+@pytest.fixture
+def server(own_server):
+    """Never the Cluster: with replicas no offer is made."""
+    return own_server
+
+
 @pytest.fixture(autouse=True)
 def lasting_offers(monkeypatch):
     monkeypatch.setenv("PERDURE_PARTITIONS", "1")
