@@ -189,3 +189,12 @@ def test_a_crash_at_any_point_gives_the_live_result(program, seed):
         assert again.result() == expected
         assert not recorded & set(again.steps)
         assert len(events) == len(set(events))
+
+
+async def test_the_tasks_of_different_runs_do_not_collide_in_a_set(app):
+    @app.task
+    async def job() -> int:
+        return hash(asyncio.current_task())
+
+    async with app.worker():
+        assert len({await job.options(id=f"run-{n}")() for n in range(20)}) == 20

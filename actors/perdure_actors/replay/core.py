@@ -46,7 +46,7 @@ class Replay:
     def __init__(self, run: str, journal: Journal, started: int, horizon: int, known: int) -> None:
         """`known` is how far the last owner fed it, if it said: up to there, it is replayed."""
         self.run, self.journal = run, journal
-        self.loop = Loop(self)  # type: ignore[abstract]
+        self.loop = Loop(self, run)  # type: ignore[abstract]
         self.started = self.time = started
         #: The furthest entry that has been delivered.
         self.horizon = horizon

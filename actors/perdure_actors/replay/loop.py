@@ -6,6 +6,7 @@ import asyncio
 import logging
 import sys
 import threading
+import zlib
 from asyncio import events
 from collections import deque
 from collections.abc import Callable
@@ -78,7 +79,7 @@ def _refusing(what: str) -> Any:
 
 
 class Loop(guards.Guarded, asyncio.AbstractEventLoop):
-    def __init__(self, timers: Timers) -> None:
+    def __init__(self, timers: Timers, run: str) -> None:
         guards.refuse_blocking_calls()
         #: Seconds since the run's start, by the latest entry delivered.
         self.clock = 0.0
@@ -92,7 +93,9 @@ class Loop(guards.Guarded, asyncio.AbstractEventLoop):
         self._timers = timers
         self.ready: deque[asyncio.Handle] = deque()
         self._tasks: dict[_Task, None] = {}
-        self._count = 0
+        # asyncio keeps all tasks in one set, where those of different runs must not collide. The
+        # low bits decide the order in a run's own sets, so they are left to the count.
+        self._count = self._first = zlib.crc32(run.encode()) << 20
         self._prune_at = 64
         self._thread = threading.get_ident()
         self._host: tuple[Any, Any] | None = None
@@ -208,7 +211,7 @@ class Loop(guards.Guarded, asyncio.AbstractEventLoop):
         task.number = self._count = self._count + 1
         if options and options.get("eager_start", False) is None:
             del options["eager_start"]
-        name = f"Task-{task.number}" if name is None else str(name)
+        name = f"Task-{task.number - self._first}" if name is None else str(name)
         _Task.__init__(task, coro, loop=self, name=name, context=context, **options)
         self._tasks[task] = None
         if len(self._tasks) > self._prune_at:
