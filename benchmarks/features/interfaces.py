@@ -263,7 +263,7 @@ JOBS = [
     ("List approvals", 100, "requests", Features.approvals),
     ("Grant a request, until its run has ended", 100, "pending", Features.grant),
     ("Cancel a waiting run, until it has ended", 100, "steps", Features.cancel),
-    ("Resume a run, until it has been replayed", 100, "steps", Features.resume),
+    ("Resume and replay a run whose history grows", 100, "steps", Features.resume),
     ("Delete a run", 100, "steps", Features.delete),
 ]
 
