@@ -1,7 +1,7 @@
 # Every target does its own set-up, in .venv/ and .tools/. PYTHON picks the interpreter.
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: model chaos simulate mutants demo test test-slow tools lint bench matrix server
+.PHONY: model chaos simulate mutants demo test test-slow tools lint bench bench-features matrix server
 
 demo: .venv/.has-core server
 	.venv/bin/perdure demo
@@ -20,6 +20,9 @@ lint: .venv/.has-dev
 
 bench: .venv/.has-bench server
 	.venv/bin/python -m benchmarks $(ARGS)
+
+bench-features: .venv/.has-bench server
+	.venv/bin/python -m benchmarks.features $(ARGS)
 
 simulate: .venv/.has-dev
 	.venv/bin/python -m tests.simulation --seeds $(or $(SEEDS),0:10000) $(ARGS)

@@ -44,7 +44,7 @@ def _plan(only: str, systems: str, rounds: int) -> Results:
 def main(
     only: Annotated[str, typer.Option(help="Workloads, such as W1,W4.", show_default="all")] = "",
     systems: Annotated[str, typer.Option(help="Systems to measure.")] = ",".join(ADAPTERS),
-    rounds: Annotated[int | None, typer.Option(min=1, show_default="3, or 1 if quick")] = None,
+    rounds: Annotated[int | None, typer.Option(min=1, show_default="5, or 1 if quick")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Shorter, rougher runs.")] = False,
     profile: Annotated[Path | None, typer.Option(help="Folder for perdure's profiles.")] = None,
     write: Annotated[bool, typer.Option("--write", help="Update docs/performance.md.")] = False,
@@ -52,7 +52,7 @@ def main(
     """Measure perdure beside Restate and DBOS. Data goes under TMPDIR, which must be on a disk."""
     if write and (quick or profile):
         raise typer.BadParameter("--write publishes full runs only: drop --quick and --profile")
-    results = _plan(only, systems, rounds or (1 if quick else 3))
+    results = _plan(only, systems, rounds or (1 if quick else 5))
     console = Console()
     if not console.is_terminal:
         console.width = 170

@@ -13,7 +13,7 @@ from benchmarks.page import store
 def table(figures: list[Figure]) -> str:
     rows = ["| What | Measured | Target |", "|---|---:|---|"]
     for figure in figures:
-        value = f"{figure.value:,.0f}" if figure.value >= 100 else f"{figure.value:.3g}"
+        value = f"{figure.value:,.0f}" if figure.value >= 100 else f"{round(figure.value, 4):.3g}"
         verdict = figure.target + ("" if figure.met else ", **missed**")
         rows.append(f"| {figure.what} | {value} {figure.unit} | {verdict} |")
     return "\n".join(rows)
@@ -27,6 +27,8 @@ def main() -> None:
     how.add_argument("--quick", action="store_true", help="small sizes, to check that they run")
     how.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
+    if unknown := sorted({*options.names} - {*known}):
+        parser.error(f"there is no benchmark {unknown[0]}. There are: {', '.join(known)}")
     for name in options.names or known:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             title, figures = pool.submit(measure, name, options.quick).result()

@@ -50,11 +50,11 @@ async def measure_all(few: int) -> list[Figure]:
             figures.append(Figure(what, await waking_ms(first), "ms", at_most=10))
         expect("the last actor's count", (await app.state(Counter, f"key-{many - 1}")).count, 1)
     blocks, resident = ((late - early) / (many - few) for early, late in zip(*held, strict=True))
-    what = f"Python objects that the worker keeps for each actor after the first {few:,}"
+    what = f"Blocks of Python's heap that the worker keeps for each actor after the first {few:,}"
     return [
         *figures,
-        Figure(what, blocks, "objects", at_most=0.1),
-        Figure("Its resident memory for each of those", resident, "bytes"),
+        Figure(what, blocks, "blocks", at_most=0.1),
+        Figure("Change in its resident memory for each of those", resident, "bytes"),
     ]
 
 

@@ -117,7 +117,7 @@ async def measure_all(quick: bool) -> list[Figure]:
     async with new_rig() as rig:
         figures = await echoes(quick)
         for kind in HISTORIES:
-            for steps in (20,) if quick else (50, 500):
+            for steps in (20,) if quick else (500, 5000):
                 figures += await history(rig, steps, kind)
         for messages in (500,) if quick else (1000, 10_000):
             figures += await state(rig, messages, 11 if quick else 101)
