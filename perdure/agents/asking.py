@@ -42,10 +42,8 @@ def require_approval(
     Raises `Denied` if it is refused, or not answered within `timeout`. `scopes` are the standing
     grants that the call accepts; it can always be granted `once`.
     """
-    request = _approval(tool, args, timeout, scopes)
-    request.__qualname__ = "require_approval"  # type: ignore[attr-defined]
     # Without its `await`, the handler would go on to the very thing that needs approving.
-    return prerequisite(request)
+    return prerequisite("require_approval", partial(_approval, tool, args, timeout, scopes))
 
 
 async def _approval(

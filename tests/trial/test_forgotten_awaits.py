@@ -309,3 +309,21 @@ async def test_using_a_coroutine_as_its_result_points_to_await(app, send, use):
     async with app.worker():
         with pytest.raises(Exception, match="ut `await` before"):
             await careless()
+
+
+async def test_an_approval_that_one_run_forgot_fails_no_other(app, send, sent):
+    forgotten = []
+
+    @app.task
+    async def careless() -> None:
+        forgotten.append(require_approval("refund"))
+
+    @app.task
+    async def innocent() -> None:
+        del forgotten[0]  # as the garbage collector may at any moment
+        await send("mail")
+
+    async with app.worker():
+        await careless()
+        await innocent()
+    assert sent == ["mail"]

@@ -5,10 +5,10 @@ import logging
 import sys
 import warnings
 from asyncio import events
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from traceback import walk_stack
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, TypeVar
 from weakref import ref
 
@@ -21,12 +21,11 @@ from perdure_actors.tasks import Startable
 
 log = logging.getLogger("perdure")
 
-C = TypeVar("C", bound=Coroutine[Any, Any, Any])
+T = TypeVar("T")
 
 #: How a coroutine looks once it has been put in a string.
 COROUTINE = "<coroutine object "
 _IN_PLACE = "Call it where you await it: nothing else is started while it waits to be awaited."
-_prerequisite_code: set[CodeType] = set()
 
 
 def _advice(name: str) -> str:
@@ -38,13 +37,18 @@ def _fail(loop: Guarded, advice: str) -> None:
     loop.fault, loop.closed = NotDurable(advice), True
 
 
-def prerequisite(coroutine: C) -> C:
-    """Have the handler start no step or run for as long as this is left unawaited."""
+async def _prerequisite(made_in: object, call: Callable[[], Awaitable[T]]) -> T:
+    return await call()
+
+
+def prerequisite(name: str, call: Callable[[], Awaitable[T]]) -> Coroutine[Any, Any, T]:
+    """Have the handler start no step or run for as long as this call is left unawaited."""
     loop: object = events._get_running_loop()
+    coroutine = _prerequisite(loop, call)
+    coroutine.__qualname__ = name  # type: ignore[attr-defined]
     if isinstance(loop, Guarded):
         loop.prerequisites = loop.prerequisites or []
         loop.prerequisites.append(ref(coroutine))
-        _prerequisite_code.add(coroutine.cr_code)  # type: ignore[attr-defined]
     return coroutine
 
 
@@ -111,7 +115,8 @@ def _never_awaited(warn: Any, coroutine: Any) -> None:
             warnings.warn(message, RuntimeWarning, stacklevel=2, source=coroutine)
     elif not loop.closed:
         frame = sys._getframe(1)
-        if is_using_up_a_result(frame) or coroutine.cr_code in _prerequisite_code:
+        # The collector may free one run's prerequisite while another's code is running.
+        if is_using_up_a_result(frame) or coroutine.cr_frame.f_locals.get("made_in") is loop:
             advice += f" The call is at {frame.f_code.co_filename}, line {frame.f_lineno}."
             log.error("%s fails: %s", handler_name(), advice)
             _fail(loop, advice)  # nothing can be raised from here
