@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
@@ -69,7 +70,7 @@ class Definition:
     @cached_property
     def has_dead_ends(self) -> bool:
         """Whether it has a variable in which a call could be left unawaited for good."""
-        code = getattr(inspect.unwrap(self.fn), "__code__", None)
+        code = _code_of(self)
         return code is not None and bool(dead_ends(code))
 
     @property
@@ -140,6 +141,10 @@ class Registry:
         return client
 
 
+def _code_of(definition: Definition) -> CodeType | None:
+    return getattr(inspect.unwrap(definition.fn), "__code__", None)
+
+
 def _file_of(definition: Definition) -> str | None:
-    code = getattr(inspect.unwrap(definition.fn), "__code__", None)
+    code = _code_of(definition)
     return code.co_filename if code else None

@@ -174,11 +174,11 @@ async def run_entries(store: Store, run_id: str, after: int) -> AsyncGenerator[E
     if Phase(fields["phase"]).finished and "ended" not in fields:
         raise refusal("expired", run_id, b"", store.vault)
     if type(after) is int and after >= 0:
-        if "ended" in fields and int(fields["ended"]) <= after <= record.cursor:
+        if "ended" in fields and fields["ended"] <= after <= record.cursor:
             return
-        after = after or int(fields["origin"]) - 1
+        after = after or fields["origin"] - 1
     # The end of an earlier attempt is not the end of a run that has been resumed since.
-    current_mail = int(fields.get("mail", 0))
+    current_mail = fields.get("mail", 0)
     async with aclosing(follow(store, fields["actor"], after, must_exist=True)) as entries:
         async for entry in entries:
             if entry.run == run_id:

@@ -60,7 +60,7 @@ async def respond(
         fields = record.fields if record else {}
         if not fields or (Phase(fields["phase"]).finished and "ended" not in fields):
             return PlainTextResponse("There is no such run.", 404)
-        if "ended" in fields and after >= int(fields["ended"]):
+        if "ended" in fields and after >= fields["ended"]:
             return Response(status_code=204)  # which tells an EventSource not to reconnect
         events, ending = run_events(store, run_id, after, only), "ended"
     frames = _frames(events, ending, store.vault.sanitizer, results)

@@ -60,8 +60,8 @@ async def timeline(
     check_event(record.fields["actor"], after, record.cursor)
     status = sanitized(status_of(record, store.vault), store.vault.sanitizer)
     fields, fold = record.fields, Fold(store.vault)
-    start = int(fields["created"]) // 1000
-    end = max(int(fields.get("ended_at") or store.pipe(store.partition_of(run_id)).now()), start)
+    start = fields["created"] // 1000
+    end = max(fields.get("ended_at") or store.pipe(store.partition_of(run_id)).now(), start)
     found = Timeline(status, [], start, end)
     if status.phase.finished and status.ended is None:  # a tombstone
         return replace(found, end=start, trimmed=True)
@@ -85,7 +85,7 @@ async def timeline(
 def _windows(record: RunRecord, after: int | None) -> tuple[list[tuple[int, int]], list[int]]:
     """The stretches to read, each after one number and through another, and where they skip."""
     fields = record.fields
-    origin, last = int(fields.get("origin", 1)), int(fields.get("ended", record.cursor))
+    origin, last = fields.get("origin", 1), fields.get("ended", record.cursor)
     if after is not None:
         low = max(after, origin - 1)
         high = min(last, low + MOST_ENTRIES)
@@ -93,7 +93,7 @@ def _windows(record: RunRecord, after: int | None) -> tuple[list[tuple[int, int]
     if last - origin < MOST_ENTRIES:
         return [(origin - 1, last)], []
     # Between a message and its turn lie the runs that were ahead of it.
-    low = max(origin, int(fields.get("began", 0)) - 1)
+    low = max(origin, fields.get("began", 0) - 1)
     middle = min(last, low + MOST_ENTRIES // 3)
     tail = max(middle, last - MOST_ENTRIES * 2 // 3)
     return [(origin - 1, origin), (low, middle), (tail, last)], [middle] if middle < tail else []

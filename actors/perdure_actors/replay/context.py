@@ -125,7 +125,7 @@ class HandlerContext(Posting):
         record = next((old for key, old in records.items() if key.startswith(digest)), None)
         if record is None:
             return None
-        choice = journal.policy if record.seq < journal.policy_since else "park"
+        choice = journal.policy_for(record)
         call = replay.record("o" + digest[:16], step, kinds.MARK, choice)
         self.unsettled = True
         if call.recorded:

@@ -355,7 +355,7 @@ class Replay:
             # Under "rerun" only records from after the resume matter, and they come last.
             rerun = journal.policy == "rerun"
             for old in (reversed if rerun else iter)(records.values()) if records else ():
-                policy = journal.policy if old.seq < journal.policy_since else "park"
+                policy = journal.policy_for(old)
                 if policy == "park":
                     self.divergence = divergence(call, old)
                     return False

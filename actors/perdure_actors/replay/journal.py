@@ -60,8 +60,8 @@ class Journal:
         self.streamed: set[str] = set()
         self.voided: set[str] = set()
         self.parked = False
-        #: What to do about a divergence from records that are older than `policy_since`.
-        self.policy, self.policy_since = "park", 0
+        #: What to do about a divergence from records that are older than `_policy_since`.
+        self.policy, self._policy_since = "park", 0
         #: The last entry that an owner wrote.
         self.last_own = 0
         #: Whether it was resumed although its earlier steps may no longer hold.
@@ -109,7 +109,7 @@ class Journal:
             case kinds.PARKED:
                 self.parked = True
             case kinds.UNPARK:
-                self.parked, self.policy, self.policy_since = False, entry.name, entry.seq
+                self.parked, self.policy, self._policy_since = False, entry.name, entry.seq
             case kinds.END:
                 self._end = entry
             case kinds.RESUME:
@@ -120,6 +120,10 @@ class Journal:
     @property
     def cancelled(self) -> bool:
         return bool(self.interrupts) and any(e.kind == kinds.CANCEL for e in self.interrupts)
+
+    def policy_for(self, record: Entry) -> str:
+        """What to do about a divergence from it. A resume covers only the records before it."""
+        return self.policy if record.seq < self._policy_since else "park"
 
     def alias(self, old: str, new: str, name: str) -> None:
         """Let the call with a new key have the records of an old one, and its answer to come."""
@@ -164,7 +168,7 @@ class Journal:
             self._drop((self.outcomes.keys() | self.issued.keys()) - once)
             return
         self.interrupts = [e for e in self.interrupts if e.kind == kinds.RESUME] + [entry]
-        self.parked, self.policy, self.policy_since = False, entry.name, entry.seq
+        self.parked, self.policy, self._policy_since = False, entry.name, entry.seq
         self.retries = {}
         self._drop_signals({int(key[1:]) for key in listed if key.startswith("#")})
         for key, record in self.issued.items():

@@ -5,7 +5,7 @@ import logging
 import time
 from typing import TYPE_CHECKING
 
-from perdure_actors.worker.feed import Feed, Owner
+from perdure_actors.worker.feed import Feed, Owner, unfollowable
 from perdure_actors.worker.in_flight import InFlight
 from perdure_actors.worker.slots import Seat, weight_for
 from perdure_actors.worker.turns import Turns
@@ -68,7 +68,7 @@ class Activation(Owner):
                 # Only this actor suffers. Most likely its records are not what perdure wrote.
                 log.exception("Cannot carry on with the actor %r.", feed.address)
                 if not feed.closing:
-                    self.damaged(Unreadable(f"Its records could not be followed: {error!r}."))
+                    self.damaged(unfollowable(error))
         if feed.closing:
             self.turns.drop()
             if not self.attempts.running:

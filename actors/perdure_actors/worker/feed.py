@@ -21,6 +21,10 @@ log = logging.getLogger("perdure")
 _by_seq = attrgetter("seq")
 
 
+def unfollowable(error: Exception) -> Unreadable:
+    return Unreadable(f"Its records could not be followed: {error!r}.")
+
+
 class Owner:
     """What a feed reports to. This class itself serves a feed that is over."""
 
@@ -77,7 +81,7 @@ class Feed:
         except Exception as error:
             # The other actors of the same claim are yet to be started.
             log.exception("Cannot load the actor %r.", self.address)
-            self._owner.damaged(Unreadable(f"Its records could not be followed: {error!r}."))
+            self._owner.damaged(unfollowable(error))
 
     async def _load(self) -> None:
         try:

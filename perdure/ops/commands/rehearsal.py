@@ -70,7 +70,7 @@ class Check:
         store, definition = self._store, code_for(self._registry, run.name, run.address)
         record = await reading.run_record(store, run.id)
         if record is not None and not Phase(record.fields["phase"]).finished:
-            origin = int(record.fields["origin"])
+            origin = record.fields["origin"]
             async for entry in reading.history(store, run.address, origin - 1, origin):
                 if entry.run == run.id and entry.kind in (kinds.MESSAGE, kinds.DELAYED):
                     definition.signature.load(store.vault.open(entry.payload))

@@ -77,7 +77,7 @@ async def _run_entries(store: Store, run_id: str, after: int, live: bool) -> Asy
         entries: AsyncIterator[Entry] = run_entries(store, run_id, after)
     else:
         # From its own message, and not through all its actor's past.
-        start = max(after, int(fields["origin"]) - 1)
+        start = max(after, fields["origin"] - 1)
         entries = _actor_entries(store, fields["actor"], start, live=False)
     async for entry in entries:
         if entry.run == run_id:

@@ -6,6 +6,9 @@ local verbs = setmetatable({}, ON_DEMAND)
 
 local function is_client(reply) return string.byte(reply) == 115 end
 
+-- Whether a `send` with these flags also watches its run.
+local function watches(flags) return flags == 'w' or flags == 'ew' end
+
 local function carry_out(letter)
   local status, payload = verbs[letter[1]](letter)
   if status and letter[3] ~= '' then answer(letter[3], status, payload) end
@@ -53,7 +56,7 @@ end
 
 function reads.letter(at, _, status)
   local verb, flags = ARGV[at], ARGV[at + 9]
-  if status == 'ok' and (verb == 'watch' or (verb == 'send' and (flags == 'w' or flags == 'ew'))) then
+  if status == 'ok' and (verb == 'watch' or (verb == 'send' and watches(flags))) then
     local run = get_run(ARGV[at + 1])
     if not run then return 'missing' end
     if FINISHED[run.phase] or run.phase == 'parked' then return {later.outcome(run)} end

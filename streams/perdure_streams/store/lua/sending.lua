@@ -72,7 +72,7 @@ function verbs.send(letter)
     if batch.full and is_client(reply) then return 'full' end
     run = create(letter, actor or new_actor(letter[4]))
   end
-  if flags == 'w' or flags == 'ew' then return watch(run, reply, letter[11]) end
+  if watches(flags) then return watch(run, reply, letter[11]) end
   return 'ok'
 end
 
