@@ -281,12 +281,12 @@ class App:
     async def schedules(self) -> list[ScheduleInfo]:
         """The schedules in force, as workers have declared them. It needs no worker."""
         schedules = (await self.state(Scheduler, KEY)).schedules
-        return [ticking.info() for _, ticking in sorted(schedules.items()) if not ticking.dormant]
+        return [state.info() for _, state in sorted(schedules.items()) if not state.dormant]
 
     async def services(self) -> list[ServiceInfo]:
         """The services that workers have declared, each with the id of its current run."""
         services = (await self.state(Scheduler, KEY)).services
-        return [upkeep.info() for _, upkeep in sorted(services.items()) if upkeep.wanted]
+        return [state.info() for _, state in sorted(services.items()) if state.wanted]
 
     def blocking(self) -> BlockingClient:
         """The client for synchronous code. Each call gives the same one."""

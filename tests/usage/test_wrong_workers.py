@@ -36,7 +36,9 @@ async def test_workers_whose_files_differ_only_in_content_say_so(fleet):
     await until(lambda: f"runs another version of {code.__name__}.py" in second.output)
 
 
-async def test_a_namesakes_worker_leaves_the_run_and_the_caller_is_told(app, impatient, caplog):
+async def test_a_same_named_apps_worker_leaves_the_run_and_the_caller_is_told(
+    app, impatient, caplog
+):
     @app.task
     async def greet() -> str:
         return "hello"
@@ -48,7 +50,7 @@ async def test_a_namesakes_worker_leaves_the_run_and_the_caller_is_told(app, imp
             assert await waiting == "hello"
 
 
-def test_namesakes_that_declare_the_same_task_are_warned_of(fleet, caplog):
+def test_same_named_apps_that_declare_the_same_task_are_warned_of(fleet, caplog):
     source = "@app.task\nasync def greet() -> None: ..."
     first = fleet.deploy(source)
     assert caplog.text == ""

@@ -10,7 +10,7 @@ from typing import Self
 
 from perdure_actors.client.client import Client
 from perdure_actors.client.dry_run import DryRun
-from perdure_actors.replay.journal import CALL, FAREWELL, HOLD, TELL, WATCH
+from perdure_actors.replay.journal import CALL, HOLD, RELEASE, TELL, WATCH
 from perdure_streams.errors import PerdureError
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commands import reply_key, reply_run
@@ -50,7 +50,7 @@ class Suspended:
         return self._left(reply_key(ticket))
 
     def _left(self, key: str) -> bool:
-        return f"{FAREWELL}{key}.1" in self._journal.issued
+        return f"{RELEASE}{key}.1" in self._journal.issued
 
     def unanswered(self) -> list[Wait]:
         """All that it may be waiting for. This needs no replay."""

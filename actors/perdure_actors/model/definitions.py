@@ -107,7 +107,7 @@ class Registry:
         self.hooks, self.propagation = Hooks(), Propagation()
         #: The connected `Client` of each event loop.
         self.clients: dict[asyncio.AbstractEventLoop, Any] = {}
-        self._namesakes = WeakSet(other for other in _registries if other.name == name)
+        self._same_named = WeakSet(other for other in _registries if other.name == name)
         _registries.add(self)
 
     def add(self, definition: Definition) -> None:
@@ -117,17 +117,17 @@ class Registry:
                 "Rename one, or give it name=."
             )
         self.definitions[definition.name] = definition
-        self._warn_of_rivals(definition)
+        self._warn_of_duplicates(definition)
 
-    def _warn_of_rivals(self, definition: Definition) -> None:
+    def _warn_of_duplicates(self, definition: Definition) -> None:
         """Only a warning: the apps may be on two servers, or be two versions of one in a test."""
-        for other in self._namesakes:
-            rival = other.definitions.get(definition.name)
-            if rival is not None and _file_of(rival) != _file_of(definition):
+        for other in self._same_named:
+            duplicate = other.definitions.get(definition.name)
+            if duplicate is not None and _file_of(duplicate) != _file_of(definition):
                 log.warning(
                     "Two apps are named %s, and both have %s: in %s and in %s. On one server they "
                     "are one app, and either's workers take those runs. Give each its own name.",
-                    self.name, definition.name, _file_of(rival), _file_of(definition),
+                    self.name, definition.name, _file_of(duplicate), _file_of(definition),
                 )  # fmt: skip
 
     @property

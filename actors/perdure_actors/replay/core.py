@@ -210,7 +210,7 @@ class Replay:
         self._held.extendleft(reversed(self._held_back))
         self._held_back.clear()
 
-    def made_elsewhere(self) -> dict[str, str] | None:
+    def unclaimed_once(self) -> dict[str, str] | None:
         """The at-most-once steps of which an earlier attempt made a call that none has claimed.
 
         Each comes with what to do about a new call of it. None if the run has no such past.

@@ -14,8 +14,8 @@ def divergence(call: Call, record: Entry, earlier: bool = False) -> str:
         f"{call.name}({call.shown})",
     )
     theirs, ours = Origin(*stored_origin(record) or ()), Origin(*call.origin or ())
-    namesakes = recorded == attempted and bool(theirs.module) and theirs != ours
-    if namesakes:
+    version_mismatch = recorded == attempted and bool(theirs.module) and theirs != ours
+    if version_mismatch:
         recorded += f" of {theirs.module}.{theirs.function or record.name}"
         attempted += f" of {ours.module}.{ours.function or call.name}"
     elif recorded == attempted and isinstance(record, kinds.Ask) and call.about:
@@ -35,7 +35,7 @@ def divergence(call: Call, record: Entry, earlier: bool = False) -> str:
     ]
     if call.step is not None and call.step.at_most_once:
         advice.append("The step is at_most_once: making it anew may repeat its effect.")
-    advice.append(_likely_cause(call, record, namesakes))
+    advice.append(_likely_cause(call, record, version_mismatch))
     return f"The code no longer makes the calls that this run recorded.{sides}{' '.join(advice)}"
 
 
@@ -47,7 +47,8 @@ def changed_default(record: Entry, name: str) -> str:
     )
 
 
-def made_elsewhere(step: str) -> str:
+def possible_repeat(step: str) -> str:
+    """Why a run is parked at an at-most-once call that it may have made before."""
     return (
         f"Before a fresh start, the at-most-once step {step} was called in another run or step of "
         "this tree, and that call has not come up again. This one may be the same act. If it is, "
@@ -55,8 +56,8 @@ def made_elsewhere(step: str) -> str:
     )
 
 
-def _likely_cause(call: Call, record: Entry, namesakes: bool) -> str:
-    if namesakes:
+def _likely_cause(call: Call, record: Entry, version_mismatch: bool) -> str:
+    if version_mismatch:
         return 'Two steps have this name: "keep" is for one function that has been moved.'
     if record.name == call.name:
         return (

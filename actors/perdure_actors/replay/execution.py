@@ -247,8 +247,10 @@ class Execution:
     def _fail(self, commit: Commit, error: BaseException | None, seen: int) -> None:
         replay, run = self.replay, self.info.id
         self.info.error = error
-        void, spent = replay.unwinding.verdict(error, replay.calls(), replay.journal)
-        spent = spent or replay.journal.outlived_a_hold(void, {c.key for c in replay.calls()})
+        void, compensated = replay.unwinding.verdict(error, replay.calls(), replay.journal)
+        compensated = compensated or replay.journal.outlived_a_hold(
+            void, {c.key for c in replay.calls()}
+        )
         phase, payload = (
             ("failed", sealed_failure(self._vault, error)) if error else ("cancelled", b"")
         )
@@ -256,7 +258,7 @@ class Execution:
         end = kinds.End(
             run, str(self.mail.seq), phase, payload, void=void, seen=seen, unread=unread
         )
-        commit.finish(run, commit.append(end), phase, "spent" if spent else "")
+        commit.finish(run, commit.append(end), phase, "spent" if compensated else "")
         if error is None or self._timed_out:
             commit.cancel_children(run, "all")
 

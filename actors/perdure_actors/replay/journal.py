@@ -13,7 +13,7 @@ from perdure_streams.protocol.entries import Entry
 #: In the key of what a step's attempt waits for, as opposed to the handler.
 SIDE = "/"
 #: Precedes a hold's key in the identity of the record that it was given up.
-FAREWELL = "-"
+RELEASE = "-"
 #: Precedes a step's key in the identity of the record that it was cancelled and has stopped.
 STOP = "~"
 
@@ -92,7 +92,7 @@ class Journal:
         #: The last entry that an owner wrote.
         self.last_own = 0
         #: Whether it was resumed although its earlier steps may no longer hold.
-        self.spent = False
+        self.compensated = False
         self._end: kinds.End | None = None
         #: For a key whose records have been given to another call, that call's key.
         self.aliases: dict[str, str] = {}
@@ -210,8 +210,8 @@ class Journal:
         end = self._end if self._end and self._end.seen is not None else None
         listed = (end and end.void) or []
         # It stays so: a resume that is refused has still rewritten the records that show it.
-        self.spent = entry.name != "fresh" and (
-            self.spent or (not end and (self._cleaned_up() or self.outlived_a_hold([])))
+        self.compensated = entry.name != "fresh" and (
+            self.compensated or (not end and (self._cleaned_up() or self.outlived_a_hold([])))
         )
         if entry.name == "fresh":
             self._drop_signals(self.taken_signals(end))
@@ -283,8 +283,8 @@ class Journal:
             for key, record in self.issued.items()
             if isinstance(record, kinds.Ask) and record.verb == HOLD and SIDE not in key
             if key in self.outcomes and self._lapsed(key, record, voided)
-            # A block that was left just before the end has its farewell in the same commit.
-            if (farewell := f"{FAREWELL}{key}.1") in voided or farewell not in made
+            # A block that was left just before the end has its release in the same commit.
+            if (release := f"{RELEASE}{key}.1") in voided or release not in made
         )
 
     def _lapsed(self, key: str, record: Entry, void: set[str]) -> bool:
@@ -292,8 +292,8 @@ class Journal:
         if SIDE in key:
             return True
         if isinstance(record, kinds.Ask) and record.verb == HOLD:
-            farewell = f"{FAREWELL}{key}.1"
-            return farewell in void or farewell not in self.issued
+            release = f"{RELEASE}{key}.1"
+            return release in void or release not in self.issued
         awaited = isinstance(record, kinds.Timer) or (
             isinstance(record, kinds.Ask) and record.verb != TELL
         )

@@ -77,7 +77,7 @@ class Matcher:
     def key_for(
         self, step: Step[..., Any], identity: str, origin: list[Any], effect: str
     ) -> tuple[str, Entry | None]:
-        """The call's key, and a namesake's record that it has passed over. May raise `Shared`."""
+        """The call's key, and any same-named step's record passed over. May raise `Shared`."""
         record = self._borrowed.get((identity, Origin(*origin))) if self._borrowed else None
         if record is not None and self._journal.policy_for(record) == "park":
             raise Shared(record)
@@ -114,22 +114,22 @@ class Matcher:
         if stored == own or stored is None or record.key in self._journal.aliases.values():
             return True
         theirs, ours = Origin(*stored), Origin(*own)
-        namesakes = self._namesakes(step)
+        candidates = self._same_named(step)
         if theirs.place != ours.place:
             # It may have moved, but only if no other function could be the one that made it.
-            if any(other.origin.place != ours.place for other in namesakes):
+            if any(other.origin.place != ours.place for other in candidates):
                 return False
         elif theirs.variant == ours.variant:
             return True
         # One `def` has made two functions, or else a constant in it has been edited.
         elif (
             self._journal.policy_for(record) == "rerun" or self._registry.is_the_only_version
-        ) and any(self._variant(other.constants) == theirs.variant for other in namesakes):
+        ) and any(self._variant(other.constants) == theirs.variant for other in candidates):
             return False
         self._borrowed[identity, theirs] = record
         return True
 
-    def _namesakes(self, step: Step[..., Any]) -> list[Step[..., Any]]:
+    def _same_named(self, step: Step[..., Any]) -> list[Step[..., Any]]:
         """The other steps of its name in the app's code."""
         others = [other for other in steps_named(step.name) if other is not step]
         return [other for other in others if other.origin.module not in self._outdated]
@@ -156,7 +156,7 @@ class Matcher:
         # A record is no candidate if another function of this name, which is still there, made it.
         others = set()
         if call.step is not None and call.name in self.unclaimed:
-            others = {step.origin.place for step in self._namesakes(call.step)}
+            others = {step.origin.place for step in self._same_named(call.step)}
             others.discard(call.step.origin.place)
         records = self.unclaimed.get(call.name) or self.unclaimed.get(former.name if former else "")
         # Under "rerun" only records from after the resume matter, and they come last.

@@ -66,7 +66,7 @@ class Messenger:
                 if effect is not None:
                     effect(commit, call)
                 # Only now has the handler made all the calls that may claim earlier records.
-                elsewhere = self.replay.made_elsewhere() if call.starts_run else None
+                elsewhere = self.replay.unclaimed_once() if call.starts_run else None
                 commit.post(made if elsewhere is None else commands.with_elsewhere(made, elsewhere))
 
             call.write = write
@@ -303,9 +303,9 @@ class Messenger:
             yield self.vault.open((await self._answer(call, me, what)).payload)
         finally:
             if not replay.loop.closed:
-                farewell = replay.mark(verbs.FAREWELL + call.key, "", None, release)
-                farewell.releases = call
-                if farewell.recorded:
+                mark = replay.mark(verbs.RELEASE + call.key, "", None, release)
+                mark.releases = call
+                if mark.recorded:
                     replay.holds.discard(call)
 
 

@@ -28,11 +28,11 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
     digest = vault.digest([step.name, identity]).hex()
     origin = _variant_of(scope, step) if step.constants else step.stored_origin
     effect = effect_digest(scope, step.name, step.effect(*args, **kwargs)) if step.effect else ""
-    key, namesake = "", None
+    key, passed_over = "", None
     while True:
         if replay.matcher is not None:
             try:
-                key, namesake = replay.matcher.key_for(step, digest, origin, effect)
+                key, passed_over = replay.matcher.key_for(step, digest, origin, effect)
             except Shared as shared:
                 await scope.park(_two_functions(step.name, shared.record))
         call = replay.call(digest, step.name, key)
@@ -50,7 +50,7 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
         if unawaited.COROUTINE in call.shown:
             unawaited.refuse_as_text(replay.loop, call.shown, step.name)
         if replay.unclaimed:
-            call.former = namesake or scope.renamed(call, lambda name: [name, identity])
+            call.former = passed_over or scope.renamed(call, lambda name: [name, identity])
     try:
         record = await replay.expect_step(call)
     except asyncio.CancelledError:

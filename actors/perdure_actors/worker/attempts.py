@@ -20,7 +20,7 @@ from perdure_actors.durations import milliseconds
 from perdure_actors.errors import NotDurable
 from perdure_actors.model.hooks import RunInfo
 from perdure_actors.replay.call import Call
-from perdure_actors.replay.divergence import made_elsewhere
+from perdure_actors.replay.divergence import possible_repeat
 from perdure_actors.replay.execution import Execution, sealed_failure
 from perdure_actors.worker.interfaces import Holder
 from perdure_actors.worker.nested import NESTED, NestedAttempt
@@ -307,10 +307,10 @@ class StepRunner(StepInfo):
         """Commit the record that keeps the call from being started again."""
         committer, call, replay = self._activation.committer, self.call, self._execution.replay
         if step.name not in self._once_steps:
-            if policy := (replay.made_elsewhere() or {}).get(step.name):
+            if policy := (replay.unclaimed_once() or {}).get(step.name):
                 if policy == "keep":
                     raise step.unknown_outcome("an attempt before a fresh start called it")
-                replay.divergence, self.stopped = made_elsewhere(step.name), True
+                replay.divergence, self.stopped = possible_repeat(step.name), True
                 self._activation.wake()
                 raise asyncio.CancelledError("the run is being parked")
             self._once, self._once_steps = committer.building, self._once_steps | {step.name}

@@ -217,7 +217,7 @@ class Dispatcher:
                 "Its worker died again and again before it made progress, the last times with no "
                 "other suspect running. Find what in it kills the process, then resume it.",
             )
-        elif journal.spent:
+        elif journal.compensated:
             self._refuse(mail, "compensated")
         elif isinstance(mail, kinds.Resume) and self._is_stale(mail, journal):
             self._refuse(mail, "stale")

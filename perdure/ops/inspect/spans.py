@@ -230,8 +230,8 @@ class Fold:
             self._fired = entry
 
     def _on_mark(self, entry: kinds.Mark) -> None:
-        if entry.key.startswith(verbs.FAREWELL):
-            hold = entry.key.removeprefix(verbs.FAREWELL).rpartition(".")[0]
+        if entry.key.startswith(verbs.RELEASE):
+            hold = entry.key.removeprefix(verbs.RELEASE).rpartition(".")[0]
             self._close(hold, entry.time, "dropped")
         elif entry.value == "wait":
             self._wait_for_signal(entry)

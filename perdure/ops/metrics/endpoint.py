@@ -41,10 +41,10 @@ class Endpoint:
     def metrics(self) -> bytes:
         app = self._app
         try:
-            up, figures = True, self._ask(app.reporter.read(self._client))
+            up, stats = True, self._ask(app.reporter.read(self._client))
         except (TimeoutError, PerdureError):
-            up, figures = False, None
-        return Families(app.name, app.processes.read(), up, figures).text()
+            up, stats = False, None
+        return Families(app.name, app.processes.read(), up, stats).text()
 
     def liveness_problem(self) -> str | None:
         """Why a restart would help. An outage of the server is no such reason."""

@@ -1,4 +1,4 @@
-"""The figures that are the whole fleet's, read from the server.
+"""The stats that are the whole fleet's, read from the server.
 
 Only one process reports them at a time, so a sum over all targets counts them once. It is the
 first to be scraped, for as long as it lives and goes on being scraped.
@@ -35,7 +35,7 @@ class Fleet(NamedTuple):
 
 
 class Reporter:
-    """Reads the fleet's figures for a scrape."""
+    """Reads the fleet's stats for a scrape."""
 
     def __init__(self, count_approvals: Callable[[], Awaitable[int]]) -> None:
         self._count_approvals = count_approvals
@@ -43,7 +43,7 @@ class Reporter:
         self._renewing: set[Store] = set()
 
     async def read(self, client: Client) -> Fleet | None:
-        """The figures, unless another process reports them."""
+        """The stats, unless another process reports them."""
         store, self._scraped = client.store, time.monotonic()
         if not await stats.claim_reporting(store, TERM_SECONDS):
             return None

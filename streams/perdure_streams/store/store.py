@@ -283,12 +283,12 @@ class Store:
         try:
             await self.relay.emptied(give_up - time.monotonic())
             self.leaving = True
-            farewells = [Goodbye(batcher) for batcher in self._batchers.values()]
-            for batcher, goodbye in zip(self._batchers.values(), farewells, strict=True):
+            goodbyes = [Goodbye(batcher) for batcher in self._batchers.values()]
+            for batcher, goodbye in zip(self._batchers.values(), goodbyes, strict=True):
                 batcher.submit(goodbye)
             with suppress(TimeoutError):
                 async with asyncio.timeout(give_up - time.monotonic()):
-                    await asyncio.gather(*farewells, return_exceptions=True)
+                    await asyncio.gather(*goodbyes, return_exceptions=True)
         finally:
             self._closed = True
             tasks = list(self._tasks)

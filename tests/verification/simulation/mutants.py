@@ -122,13 +122,13 @@ MUTANTS = (
     Mutant(
         "an at-most-once call by another route does not park after a fresh start",
         "perdure_actors/worker/attempts.py",
-        "if policy := (replay.made_elsewhere() or {}).get(step.name):",
+        "if policy := (replay.unclaimed_once() or {}).get(step.name):",
         "if policy := None:",
     ),
     Mutant(
         "a new child is not told of the at-most-once calls from before a fresh start",
         "perdure_actors/replay/messenger.py",
-        "self.replay.made_elsewhere() if call.starts_run else None",
+        "self.replay.unclaimed_once() if call.starts_run else None",
         "None",
     ),
 )

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import takewhile
 
 from perdure import ResumeRefused, RunCancelled, RunParked
-from perdure_actors.replay.divergence import made_elsewhere
+from perdure_actors.replay.divergence import possible_repeat
 from perdure_streams.store.admin.records import unpack_record
 from tests.verification.simulation import program
 from tests.verification.simulation.checker import read_streams, require
@@ -284,7 +284,7 @@ async def operator(world):
             run = unpack_record(world.server.ask("GET", key)) if b"}:r:" in key else {}
             if run.get("phase") == "parked":
                 run_id, reason = key.decode().split(":", 3)[3], run["note"]
-                in_doubt = reason == made_elsewhere("pay")
+                in_doubt = reason == possible_repeat("pay")
                 expected = in_doubt or reason.startswith("Its worker died")
                 require(expected, "replay", f"{run_id}: {reason}")
                 with suppress(ResumeRefused):

@@ -95,7 +95,7 @@ async def test_a_namesake_added_in_front_parks_until_told(deploys, old, new, pol
 
 @pytest.mark.parametrize(("old", "new"), PAIRS[:2])
 @pytest.mark.parametrize("change", ["swapped", "added behind", "added with other arguments"])
-async def test_namesakes_are_told_apart(deploys, old, new, change):
+async def test_steps_of_one_name_are_told_apart(deploys, old, new, change):
     before = [(old, "ann"), (new, "ann")] if change == "swapped" else [(old, "ann")]
     after = {
         "swapped": [(new, "ann"), (old, "ann")],
