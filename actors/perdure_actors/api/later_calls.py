@@ -21,7 +21,7 @@ class ManagedCall:
     """Implements `PreparedCall` of model/context.py."""
 
     def __init__(self, runs: Runs, target: Target, args: Any, kwargs: Any) -> None:
-        self._runs, self._target = runs, replace(target, supervised=True)
+        self._runs, self._target = runs, replace(target, managed=True)
         self._arguments = target.definition.signature.copy(args, kwargs)
         self.name, self.id = target.definition.name, target.options.get("id")
         self.waits = target.address is not None or self.id is not None

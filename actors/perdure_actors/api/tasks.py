@@ -29,7 +29,7 @@ class Startable(CoroutineFunction, Generic[P, R]):
         """A copy that makes its calls with these options."""
         target, other = self.target, copy.copy(self)
         merged = target.options | checked(options)
-        other.target = Target(target.definition, target.address, merged, target.supervised)
+        other.target = Target(target.definition, target.address, merged, target.managed)
         return other
 
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -78,7 +78,8 @@ class Target:
     definition: Definition
     address: str | None  # of the actor; a task gets its own
     options: Options
-    supervised: bool = False
+    #: Whether its parent stops it by hand, so that a plain cancel of the parent passes it by.
+    managed: bool = False
     #: Whether its sender made the id and never repeats it, so that retention need not keep it.
     numbered: bool = False
     #: What its sender says that the id stands for. The run finds it in its options.

@@ -9,13 +9,13 @@ from perdure_actors.model.definitions import Registry, Target
 from perdure_actors.model.hooks import RunInfo
 from perdure_streams.codec.exceptions import load_exception
 from perdure_streams.errors import LimitExceeded, Unavailable
-from perdure_streams.protocol import commands
+from perdure_streams.protocol import commands, constants
 from perdure_streams.protocol.entries import pack_head
 from perdure_streams.protocol.ids import home, task_address
 from perdure_streams.protocol.limits import WAITING_MESSAGES
 from perdure_streams.vault import Vault
 
-_INHERITED = ("project", "session", "budgets")
+_INHERITED = ("project", "session", constants.CARRIED_CEILINGS)
 #: Runs at multiples of this depth collect their descendants' usage; see usage.lua.
 CHECKPOINT_DEPTH = 32
 
@@ -98,17 +98,18 @@ def _describe(
     )
     if "id" in options:
         carried["label"] = target.label  # even None, which tells it from a message of format 1
-    if budget := options.get("budget"):
-        carried["budgets"] = [*carried.get("budgets", ()), [run_id, budget.tokens, budget.cost]]
+    if ceiling := options.get("budget"):
+        above = carried.get(constants.CARRIED_CEILINGS, ())
+        carried[constants.CARRIED_CEILINGS] = [*above, [run_id, ceiling.tokens, ceiling.cost]]
     for name in ("parent", "project", "session"):
         if name in carried:
             fields += (name, carried[name])
-    if "budgets" in carried:
-        fields += ("budgeted", "1")
+    if constants.CARRIED_CEILINGS in carried:
+        fields += (constants.RUN_UNDER_CEILING, "1")
     if options.get("detach"):
-        fields += ("bond", "detached")
-    elif target.supervised:
-        fields += ("bond", "supervised")
+        fields += ("bond", constants.BOND_DETACHED)
+    elif target.managed:
+        fields += ("bond", constants.BOND_MANAGED)
 
 
 def _checkpoint_level(depth: int) -> int:

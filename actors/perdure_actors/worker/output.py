@@ -8,6 +8,7 @@ from perdure_actors.model.status import NANO
 from perdure_actors.worker.step_link import StepLink
 from perdure_streams.errors import InvalidArguments
 from perdure_streams.protocol import entries as kinds
+from perdure_streams.protocol.constants import CARRIED_CEILINGS
 from perdure_streams.protocol.limits import MIB
 
 # Text is gathered for this long, so that a token at a time is not a commit at a time.
@@ -76,5 +77,5 @@ class StepOutput:
             commit, run = self._link.commit, self._link.run
             commit.append(kinds.Usage(*self._link.place, b"", 0, 0, *amounts))
             deep = run.options.get("depth", 0) >= CHECKPOINT_DEPTH
-            owners = [owner for owner, *_ in run.options.get("budgets", ())] if deep else []
+            owners = [owner for owner, *_ in run.options.get(CARRIED_CEILINGS, ())] if deep else []
             commit.charge(run.id, amounts, deep, owners)

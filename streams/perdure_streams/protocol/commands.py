@@ -92,7 +92,7 @@ def disown(run: str, child: str) -> Command:
 
 
 def forewarn(run: str, amounts: Iterable[int]) -> Command:
-    """Tell a budget's owner of usage that is still on its way up from a deep descendant."""
+    """Tell a ceiling's owner of usage that is still on its way up from a deep descendant."""
     return ("forewarn", run, NO_REPLY, *amounts)
 
 

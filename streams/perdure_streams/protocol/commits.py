@@ -83,7 +83,7 @@ class Commit:
         self._add("quarantine", reason)
 
     def pin(self, run: str, position: int) -> None:
-        """The entry at this position is the run's plan."""
+        """The entry at this position is the run's pinned event."""
         self._add("pin", run, position)
 
     def changed(self, position: int) -> None:
@@ -129,7 +129,7 @@ class Commit:
         )
 
     def cancel_children(self, run: str, how: str = "") -> None:
-        """Cancel the run's child tasks: "all" includes the supervised, and "force" runs no code."""
+        """Cancel the run's child tasks: "all" includes managed ones, and "force" runs no code."""
         self._add("cancel_children", run, how)
 
     def charge(self, run: str, amounts: Sequence[int], deep: bool, at_once: Sequence[str]) -> None:

@@ -62,6 +62,15 @@ SEND_EXISTING_WATCH: Final = SEND_EXISTING + SEND_WATCH
 # The last field of a `send` may be this, with the at-most-once steps that were called elsewhere.
 SEND_ELSEWHERE: Final = "elsewhere"
 
+# Fields of a run's record: where its pinned event is, and that it is under a usage ceiling.
+RUN_PINNED: Final = "plan"
+RUN_UNDER_CEILING: Final = "budgeted"
+# Its `bond`, if it has one: it outlives its parent, or its parent stops it by hand.
+BOND_DETACHED: Final = "detached"
+BOND_MANAGED: Final = "supervised"
+# What a message carries for each usage ceiling above its run: the owner's id, tokens and cost.
+CARRIED_CEILINGS: Final = "budgets"
+
 # When a watch starts a finished run again.
 REVIVE_ANY: Final = "any"  # if it failed or was cancelled
 REVIVE_SWEPT: Final = "swept"  # only if it was cancelled along with its parent

@@ -277,7 +277,7 @@ class Drained(Entry):
 class Event(Entry):
     """The handler has emitted this."""
 
-    #: Marks an event of an extension's, such as a plan's, and is its kind to readers.
+    #: Marks an extension's event, and is its kind to readers.
     tag: str | None = None
 
 

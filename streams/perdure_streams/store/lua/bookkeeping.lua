@@ -2,7 +2,7 @@
 
 function effects.note(_, _, run_id, note) set(get_run(run_id), 'note', note) end
 
-function effects.pin(_, commit, run_id, position) set(get_run(run_id), 'plan', commit.first + position) end
+function effects.pin(_, commit, run_id, position) set(get_run(run_id), RUN_PINNED, commit.first + position) end
 
 function effects.changed(actor, commit, position) set(actor, 'changed_at', commit.first + position) end
 

@@ -59,14 +59,14 @@ function effects.cancel_children(_, _, run_id, how) cancel_children(get_run(run_
 
 -- Whether what happens to `parent` extends to this run.
 local function belongs(run, parent)
-  return run.parent == parent and is_task(run.actor) and run.bond ~= 'detached'
+  return run.parent == parent and is_task(run.actor) and run.bond ~= BOND_DETACHED
 end
 
 -- `how` is '', 'all' or 'force'. `parent` is given if the cancel comes down from that run.
 function ops.cancel(run_id, _, how, parent)
   local run = get_run(run_id)
   if not run then return 'missing' end
-  -- A supervisor stops its children itself, in order, unless it cannot: then `how` is 'all'.
+  -- A parent stops its managed children itself, unless it cannot: then `how` is 'all'.
   if parent ~= '' and (not belongs(run, parent) or (run.bond and how == '')) then return 'ok' end
   local force = how == 'force' and how or ''
   if FINISHED[run.phase] then

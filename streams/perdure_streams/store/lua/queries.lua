@@ -17,11 +17,11 @@ function reads.run(at, stop)
   if batch.budget <= 0 then return 'later' end
   local actor = get_actor(run.actor)
   local failure = run.phase == 'failed' and select(2, later.outcome(run)) or ''
-  local pinned = actor and run.plan and entry_at(actor, run.plan)
-  local plan = pinned and pinned[FIELD_PAYLOAD] or ''
+  local entry = actor and run[RUN_PINNED] and entry_at(actor, run[RUN_PINNED])
+  local pinned = entry and entry[FIELD_PAYLOAD] or ''
   local some = most ~= 0 and call('ZRANGE', P .. KEY_CHILDREN .. run.id, 0, most < 0 and -1 or most - 1) or {}
-  batch.budget = batch.budget - #failure - #plan - #some * #run.id
-  return {pack(run), actor and actor.top or 0, actor and actor.active or '', failure, plan, some,
+  batch.budget = batch.budget - #failure - #pinned - #some * #run.id
+  return {pack(run), actor and actor.top or 0, actor and actor.active or '', failure, pinned, some,
     actor and actor.queue or ''}
 end
 

@@ -56,7 +56,7 @@ end
 
 -- Removes a ripe run that no parent holds, unless its descendants are charged through it.
 local function expire(run)
-  if run.budgeted and call('EXISTS', P .. KEY_CHILDREN .. run.id) == 1 then
+  if run[RUN_UNDER_CEILING] and call('EXISTS', P .. KEY_CHILDREN .. run.id) == 1 then
     set(run, 'lapsed', run.ended)
     return false
   end

@@ -5,8 +5,8 @@
 -- that comes from below, and passes it on a while later and when it ends. That goes past checkpoints of
 -- its own level, up to one of a higher level, which waits four times as long.
 --
--- Budgets cannot wait. Their owners hear of a deep run's usage at once, as `ahead`, and take it off
--- again when it reaches their `tree`.
+-- A usage ceiling cannot wait. The run that owns one hears of a deep run's usage at once, as `ahead`,
+-- and takes it off again when it reaches their `tree`.
 
 local CHECKPOINT_MS = 1000
 
@@ -16,7 +16,7 @@ local function add_usage(run, scope, sign, input_tokens, output_tokens, cost)
   end
 end
 
--- For a `deep` run, the commit has also posted a `forewarn` to the owner of each of its budgets.
+-- For a `deep` run, the commit has also posted a `forewarn` to the owner of each of its ceilings.
 function effects.charge(_, _, run_id, input_tokens, output_tokens, cost, deep)
   add_usage(get_run(run_id), 'own', 1, input_tokens, output_tokens, cost)
   post({'charge', run_id, '', input_tokens, output_tokens, cost, deep == '1' and 0 or nil})
@@ -32,7 +32,7 @@ function ops.charge(run_id, _, input_tokens, output_tokens, cost, level)
   local run = get_run(run_id)
   if not run then return end
   add_usage(run, 'tree', 1, input_tokens, output_tokens, cost)
-  if level and run.budgeted then add_usage(run, 'ahead', -1, input_tokens, output_tokens, cost) end
+  if level and run[RUN_UNDER_CEILING] then add_usage(run, 'ahead', -1, input_tokens, output_tokens, cost) end
   if level and tonumber(run.checkpoint or 0) > level then
     if not run.held_in then set_timer(TIMER_USAGE .. run.id, NOW + CHECKPOINT_MS * 4 ^ (run.checkpoint - 1)) end
     add_usage(run, 'held', 1, input_tokens, output_tokens, cost)

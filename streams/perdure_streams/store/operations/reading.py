@@ -109,7 +109,7 @@ class RunRecord:
         record.children = [child.decode() for child in children]
         if "tree_in" in stored or "ahead_in" in stored or "own_in" in stored:
             record.own_usage = tuple(int(stored.get(f"own_{kind}", 0)) for kind in _AMOUNTS)
-            # A budget's owner is told early of usage that is still on its way up a deep tree.
+            # A ceiling's owner is told early of usage that is still on its way up a deep tree.
             record.tree_usage = tuple(
                 int(stored.get(f"tree_{kind}", 0) + max(stored.get(f"ahead_{kind}", 0), 0))
                 for kind in _AMOUNTS
