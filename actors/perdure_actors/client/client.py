@@ -16,11 +16,17 @@ from perdure_streams.codec.codec import Codec
 from perdure_streams.errors import Unavailable
 from perdure_streams.protocol import commands
 from perdure_streams.protocol.commands import Command
+from perdure_streams.protocol.constants import (
+    PHASE_DONE,
+    REFUSED_DELETING,
+    REFUSED_MISSING,
+    RETRY_WATCH,
+)
 from perdure_streams.protocol.ids import home_of_address, random_id
 from perdure_streams.store.operations import commanding, reading
 from perdure_streams.store.store import Notification, Store
 
-_AGAIN = b"again"
+_AGAIN, _DONE, _DELETING = RETRY_WATCH.encode(), PHASE_DONE.encode(), REFUSED_DELETING.encode()
 # How long a signal waits before it asks again whether its run has ended.
 CLOSING_PAUSE_SECONDS = 0.002
 
@@ -94,14 +100,14 @@ class Client:
     async def delete_actor(self, address: str) -> None:
         partition = self.store.partition_of(home_of_address(address))
         command = commands.delete_actor(address, self._reply)
-        while await commanding.execute(self.store, partition, command) == b"deleting":
+        while await commanding.execute(self.store, partition, command) == _DELETING:
             pass  # each request erases a page
         await self.store.relay.emptied()
 
     async def status(self, run_id: str) -> Status:
         record = await reading.run_record(self.store, run_id, children=-1)
         if record is None:
-            raise refusal("missing", run_id, b"", self.store.vault)
+            raise refusal(REFUSED_MISSING, run_id, b"", self.store.vault)
         return await full_status(self.store, record)
 
     def events(self, run_id: str, after: int) -> AsyncIterator[Event]:
@@ -142,7 +148,7 @@ class Client:
             if reply != _AGAIN:
                 break
             command, patient = commands.watch(run_id, self._reply), True
-        if type(reply) is list and reply[0] == b"done":
+        if type(reply) is list and reply[0] == _DONE:
             return codec.load(store.vault.open(reply[1]), f"the result of the run {run_id}")
         raise self._error(run_id, reply)
 
@@ -153,7 +159,7 @@ class Client:
     def _ended(self, partition: int, notification: Notification) -> None:
         # Only success is final, and only without replicas is what a notification shows already
         # durable.
-        final = notification[2] == b"done" and not self.store.batcher(partition).replicas
+        final = notification[2] == _DONE and not self.store.batcher(partition).replicas
         for watch in self._watches.get(notification[1].decode(), ()):
             watch.tell(notification[2:] if final else _AGAIN)
 

@@ -19,6 +19,7 @@ from perdure_actors.replay.live_state import LiveState
 from perdure_streams.errors import Unreadable
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commits import Commit
+from perdure_streams.protocol.constants import PHASE_FAILED
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.protocol.ids import split_address
 from perdure_streams.store.operations import reading
@@ -152,7 +153,7 @@ class DryRun:
             waits = [self.journal.issued[key] for key in replay.waits]
         if execution.done:
             execution.end(commit, self.actor_log.seen)
-            if isinstance(end := commit.entries[-1], kinds.End) and end.name == "failed":
+            if isinstance(end := commit.entries[-1], kinds.End) and end.name == PHASE_FAILED:
                 return Outcome(failure=end.payload, waits=waits)
         return Outcome(waits=waits)
 

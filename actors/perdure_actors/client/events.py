@@ -11,6 +11,12 @@ from perdure_actors.model.status import NANO, Event, moment
 from perdure_streams.errors import HistoryTrimmed, InvalidArguments
 from perdure_streams.process.tasks import start_task
 from perdure_streams.protocol import entries as kinds
+from perdure_streams.protocol.constants import (
+    PHASE_DONE,
+    PHASE_FAILED,
+    REFUSED_EXPIRED,
+    REFUSED_MISSING,
+)
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.store.operations import reading
 from perdure_streams.store.store import Store
@@ -58,7 +64,7 @@ def _event_of(entry: Entry, vault: Opener, only: Container[str] | None) -> Event
 
 
 def _has_value(entry: Entry) -> bool:
-    return not isinstance(entry, kinds.Reply) or entry.name in ("done", "failed")
+    return not isinstance(entry, kinds.Reply) or entry.name in (PHASE_DONE, PHASE_FAILED)
 
 
 async def follow(
@@ -170,9 +176,9 @@ def run_events(
 async def run_entries(store: Store, run_id: str, after: int) -> AsyncGenerator[Entry]:
     record = await reading.run_record(store, run_id)
     if record is None:
-        raise refusal("missing", run_id, b"", store.vault)
+        raise refusal(REFUSED_MISSING, run_id, b"", store.vault)
     if record.is_tombstone:
-        raise refusal("expired", run_id, b"", store.vault)
+        raise refusal(REFUSED_EXPIRED, run_id, b"", store.vault)
     if type(after) is int and after >= 0:
         if record.ended and record.ended <= after <= record.cursor:
             return

@@ -120,7 +120,7 @@ def _checkpoint_level(depth: int) -> int:
 
 def refusal(status: str, run_id: str, detail: bytes, vault: Vault) -> BaseException:
     """The error for any answer but "ok" and "done"."""
-    if status == "failed":
+    if status == constants.PHASE_FAILED:
         return load_exception(vault.open(detail))
     kind, text = _REFUSALS[status]
     error = kind(text.format(run=run_id, detail=detail.decode(errors="replace")))
@@ -131,50 +131,62 @@ def refusal(status: str, run_id: str, detail: bytes, vault: Vault) -> BaseExcept
 
 _FRESH = "Use resume(fresh=True) to start it over."
 _REFUSALS: dict[str, tuple[type[Exception], str]] = {
-    "cancelled": (errors.RunCancelled, "The run {run} was cancelled."),
-    "parked": (errors.RunParked, "The run {run} is parked. {detail}"),
-    "missing": (
+    constants.PHASE_CANCELLED: (errors.RunCancelled, "The run {run} was cancelled."),
+    constants.PHASE_PARKED: (errors.RunParked, "The run {run} is parked. {detail}"),
+    constants.REFUSED_MISSING: (
         errors.RunNotFound,
         "There is no run {run}. Check the id, and the app's name and URL.",
     ),
-    "expired": (errors.RunNotFound, "The run {run} has finished, and retention has removed it."),
-    "finished": (errors.RunFinished, "The run {run} is {detail}, so it takes no more signals."),
-    "conflict": (
+    constants.REFUSED_EXPIRED: (
+        errors.RunNotFound,
+        "The run {run} has finished, and retention has removed it.",
+    ),
+    constants.REFUSED_FINISHED: (
+        errors.RunFinished,
+        "The run {run} is {detail}, so it takes no more signals.",
+    ),
+    constants.REFUSED_CONFLICT: (
         errors.Conflict,
         'The run {run} exists with other arguments. Use another id, or on_conflict="existing".',
     ),
-    "taken": (errors.Conflict, "The id {run} is in use by a run of {detail}. Use another id."),
-    "deadlock": (
+    constants.REFUSED_TAKEN: (
+        errors.Conflict,
+        "The id {run} is in use by a run of {detail}. Use another id.",
+    ),
+    constants.REFUSED_DEADLOCK: (
         errors.Deadlock,
         "Waiting for the run {run} would never end: it waits, in turn, for this run or its actor. "
         "Use .send() in one place, or self.method() to call the same actor.",
     ),
-    "crowded": (
+    constants.REFUSED_CROWDED: (
         LimitExceeded,
         f"The actor of {{run}} has {WAITING_MESSAGES:,} messages waiting, which is the limit. "
         "Send more slowly, or spread the work over more keys.",
     ),
-    "full": (
+    constants.REFUSED_FULL: (
         LimitExceeded,
         "The server's memory is full, so nothing was sent to {run}. Raise maxmemory, set "
         "retention=, or delete finished runs.",
     ),
-    "oversized": (
+    constants.REFUSED_OVERSIZED: (
         LimitExceeded,
         "The server would not take a message to or from the run {run}. Raise its "
         "proto-max-bulk-len and client-query-buffer-limit, or use smaller values.",
     ),
-    "deleting": (Unavailable, "The actor of {run} is being deleted. Send again in a moment."),
-    "unresumable": (
+    constants.REFUSED_DELETING: (
+        Unavailable,
+        "The actor of {run} is being deleted. Send again in a moment.",
+    ),
+    constants.REFUSED_UNRESUMABLE: (
         errors.ResumeRefused,
         "The run {run} is {detail}. Only a failed, cancelled or parked run can be resumed.",
     ),
-    "compensated": (
+    constants.REFUSED_COMPENSATED: (
         errors.ResumeRefused,
         "The run {run} ran steps while it unwound, or under a lock that it has since lost, so what "
         "its earlier steps did or saw may no longer hold. " + _FRESH,
     ),
-    "stale": (
+    constants.REFUSED_STALE: (
         errors.ResumeRefused,
         "The state of its actor has changed since the run {run} began. " + _FRESH,
     ),

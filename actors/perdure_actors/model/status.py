@@ -6,19 +6,21 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
+from perdure_streams.protocol import constants
+
 NANO = 1_000_000_000
 
 
 class Phase(StrEnum):
     """Where a run is in its life."""
 
-    QUEUED = "queued"
-    RUNNING = "running"
-    WAITING = "waiting"
-    PARKED = "parked"
-    DONE = "done"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
+    QUEUED = constants.PHASE_QUEUED
+    RUNNING = constants.PHASE_RUNNING
+    WAITING = constants.PHASE_WAITING
+    PARKED = constants.PHASE_PARKED
+    DONE = constants.PHASE_DONE
+    FAILED = constants.PHASE_FAILED
+    CANCELLED = constants.PHASE_CANCELLED
 
     @property
     def finished(self) -> bool:

@@ -17,6 +17,7 @@ from perdure_streams.codec.exceptions import dump_exception
 from perdure_streams.errors import LimitExceeded, PerdureError
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commits import Commit
+from perdure_streams.protocol.constants import PHASE_CANCELLED, PHASE_DONE, PHASE_FAILED
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.vault import Vault
 
@@ -241,8 +242,8 @@ class Execution:
         payload = self._vault.seal(plain, f"The result of {name}")
         patch = self._live_state.patch() if self._live_state is not None else None
         run, unread = self.info.id, journal.unread() if journal.signals else {}
-        end = kinds.End(run, str(self.mail.seq), "done", payload, 0, 0, patch, [], seen, unread)
-        commit.finish(run, commit.append(end), "done", "changed" if patch else "")
+        end = kinds.End(run, str(self.mail.seq), PHASE_DONE, payload, 0, 0, patch, [], seen, unread)
+        commit.finish(run, commit.append(end), PHASE_DONE, "changed" if patch else "")
 
     def _fail(self, commit: Commit, error: BaseException | None, seen: int) -> None:
         replay, run = self.replay, self.info.id
@@ -252,7 +253,7 @@ class Execution:
             void, {c.key for c in replay.calls()}
         )
         phase, payload = (
-            ("failed", sealed_failure(self._vault, error)) if error else ("cancelled", b"")
+            (PHASE_FAILED, sealed_failure(self._vault, error)) if error else (PHASE_CANCELLED, b"")
         )
         unread = replay.journal.unread()
         end = kinds.End(

@@ -19,6 +19,7 @@ from perdure_streams.protocol import commands
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commands import Command
 from perdure_streams.protocol.commits import Commit
+from perdure_streams.protocol.constants import PHASE_DONE, PHASE_FAILED, REFUSED_DEADLOCK
 from perdure_streams.protocol.entries import Entry
 
 
@@ -77,7 +78,7 @@ class Messenger:
         call: Call,
         run_id: str,
         what: str | None = None,
-        good: tuple[str, ...] = ("ok", "done"),
+        good: tuple[str, ...] = ("ok", PHASE_DONE),
     ) -> Entry:
         try:
             reply = await self.replay.expect(call, what)
@@ -176,7 +177,7 @@ class Messenger:
             own = "id" not in target.options and not target.options.get("detach")
             given_up = isinstance(error, asyncio.CancelledError) and target.address is None
             outcome = self.replay.journal.outcomes.get(call.key)
-            stuck = not call.cancelled and outcome is not None and outcome.name == "deadlock"
+            stuck = not call.cancelled and outcome is not None and outcome.name == REFUSED_DEADLOCK
             if own and (stuck or (given_up and not self.replay.cancelled)):
                 self._post(["abandon", call.key], commands.cancel(run_id, "", False))
             raise
@@ -215,8 +216,10 @@ class Messenger:
             lambda call: commands.watch(run_id, self._scope.ticket(call.key), self._revive(call)),
             effect=lambda commit, call: commit.awaits(self.info.id, call.key, run_id),
         )
-        reply = await self._answer(call, run_id, f"the run {run_id}", ("ok", "done", "failed"))
-        if reply.name == "failed":
+        reply = await self._answer(
+            call, run_id, f"the run {run_id}", ("ok", PHASE_DONE, PHASE_FAILED)
+        )
+        if reply.name == PHASE_FAILED:
             return None, self._error(reply, call, run_id)
         return await self._value(reply, codec, run_id), None
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from perdure_actors.replay.call import Call
 from perdure_actors.replay.journal import SIGNAL, Journal
 from perdure_streams.protocol import entries as kinds
+from perdure_streams.protocol.constants import PHASE_DONE, PHASE_FAILED
 
 
 class Unwinding:
@@ -84,7 +85,7 @@ def _last_failures(calls: list[Call], journal: Journal) -> Iterator[str]:
         if call.acts:
             outcome = journal.outcomes.get(call.key)
             if outcome is None or (
-                outcome.ok if isinstance(outcome, kinds.Step) else outcome.name != "failed"
+                outcome.ok if isinstance(outcome, kinds.Step) else outcome.name != PHASE_FAILED
             ):
                 return
             yield call.key
@@ -110,5 +111,5 @@ def _is_aftermath(call: Call, cut: int, journal: Journal) -> bool:
     return (
         isinstance(outcome, kinds.Reply)
         and (call.open or call.cancelled)
-        and outcome.name not in ("ok", "done")
+        and outcome.name not in ("ok", PHASE_DONE)
     )

@@ -21,6 +21,7 @@ from perdure_actors.worker.trials import Trial
 from perdure_streams.errors import LimitExceeded, Unreadable
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commits import Commit
+from perdure_streams.protocol.constants import PHASE_FAILED
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.protocol.limits import CRASHES_TO_THIN
 from perdure_streams.store.operations.fleet import Lease
@@ -244,7 +245,7 @@ class Activation(Owner):
                     self._tell_of_start_or_end(run, entry)
             if type(entry) is kinds.End:
                 runs.pop(entry.run, None)
-                if entry.name == "failed":
+                if entry.name == PHASE_FAILED:
                     self._variables_of(run).run(log_failure, worker.store.vault, entry, run)
             elif type(entry) is kinds.Parked:
                 log.warning("The run %r is parked. %s", entry.run, entry.reason)

@@ -18,6 +18,15 @@ from perdure_actors.worker.interfaces import Holder
 from perdure_streams.errors import HistoryTrimmed, PerdureError, Unreadable
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commits import Commit
+from perdure_streams.protocol.constants import (
+    PHASE_CANCELLED,
+    PHASE_FAILED,
+    PHASE_RUNNING,
+    PHASE_WAITING,
+    REFUSED_COMPENSATED,
+    REFUSED_EXPIRED,
+    REFUSED_STALE,
+)
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.protocol.ids import split_address
 from perdure_streams.protocol.limits import CRASHES_TO_PARK, CRASHES_TO_THIN, MIB
@@ -131,7 +140,7 @@ class Dispatcher:
         if not self._activation.take_slot():
             trial = self._activation.trial
             if trial and not trial.may_run and self._phase is None and self.lease.active:
-                self._phase = ("waiting", ON_TRIAL)
+                self._phase = (PHASE_WAITING, ON_TRIAL)
                 commit.phase(self.lease.active, *self._phase)
             return False
         if self._activation.suspect and not self._on_trial():
@@ -197,7 +206,7 @@ class Dispatcher:
         """The code for this mail, if it is to run here and now. Otherwise this deals with it."""
         worker = self.worker
         if journal.message is None:
-            self._refuse(mail, "expired")
+            self._refuse(mail, REFUSED_EXPIRED)
             return None
         name, queue = journal.message.name, journal.options.get("queue", DEFAULT_QUEUE)
         definition = worker.registry.find(name)
@@ -218,9 +227,9 @@ class Dispatcher:
                 "other suspect running. Find what in it kills the process, then resume it.",
             )
         elif journal.compensated:
-            self._refuse(mail, "compensated")
+            self._refuse(mail, REFUSED_COMPENSATED)
         elif isinstance(mail, kinds.Resume) and self._is_stale(mail, journal):
-            self._refuse(mail, "stale")
+            self._refuse(mail, REFUSED_STALE)
         else:
             return definition
         return None
@@ -239,7 +248,7 @@ class Dispatcher:
             self.committer.commit,
             mail.run,
             self.committer.actor_log.take_mail().seq,
-            "failed",
+            PHASE_FAILED,
             payload,
         )
 
@@ -247,7 +256,7 @@ class Dispatcher:
         """End a run that has begun here, without its code. A resume goes on from its records."""
         if run in self.runs:
             payload = sealed_failure(self.worker.store.vault, error)
-            write_end(self.committer.commit, run, self.runs[run].mail, "failed", payload)
+            write_end(self.committer.commit, run, self.runs[run].mail, PHASE_FAILED, payload)
 
     def _start(self, mail: Entry, definition: Definition, journal: Journal) -> None:
         committer, worker = self.committer, self.worker
@@ -339,13 +348,13 @@ class Dispatcher:
     def _report(self, execution: Execution) -> None:
         replay, attempts = execution.replay, self.attempts
         if self.committer.batcher.memory_full and attempts.starting and not attempts.running:
-            phase = ("waiting", "room in the server's memory, which is full")
+            phase = (PHASE_WAITING, "room in the server's memory, which is full")
         elif replay.working > len(attempts.waits):
-            phase = ("running", "")
+            phase = (PHASE_RUNNING, "")
         else:
             waits = [*dict.fromkeys(islice(attempts.waits.values(), 3)), replay.describe_waits()]
             phase = (
-                "waiting",
+                PHASE_WAITING,
                 ", ".join(filter(None, waits)) or "a cancel: nothing else can wake it",
             )
         self._set_phase(execution, phase)
@@ -364,7 +373,7 @@ class Dispatcher:
             or attempts.holding
             or execution.replay.end_waits_for_a_thread
         ):
-            self._set_phase(execution, ("running", ""))
+            self._set_phase(execution, (PHASE_RUNNING, ""))
             return False
         if (
             execution.replay.drained
@@ -395,7 +404,7 @@ class Dispatcher:
         committer = self.committer
         if not self._closing:
             self._closing = committer.building
-            self._set_phase(execution, ("running", ""))
+            self._set_phase(execution, (PHASE_RUNNING, ""))
             committer.commit.closing(execution.info.id)
         if committer.answered_to < self._closing or not committer.settled:
             return False
@@ -423,7 +432,7 @@ class Dispatcher:
         )
 
     def _end_unrun(self, run: str, mail: int, sweep: str) -> None:
-        write_end(self.committer.commit, run, mail, "cancelled")
+        write_end(self.committer.commit, run, mail, PHASE_CANCELLED)
         self.committer.commit.cancel_children(run, sweep)
 
     def _snapshot(self) -> bool:

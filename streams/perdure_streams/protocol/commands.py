@@ -97,7 +97,7 @@ def forewarn(run: str, amounts: Iterable[int]) -> Command:
 
 
 def answer(reply: str, payload: bytes) -> Command:
-    return ("reply", reply_run(reply), NO_REPLY, reply, "done", payload)
+    return ("reply", reply_run(reply), NO_REPLY, reply, constants.PHASE_DONE, payload)
 
 
 def size(command: Command) -> int:

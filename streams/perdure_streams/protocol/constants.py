@@ -62,6 +62,36 @@ SEND_EXISTING_WATCH: Final = SEND_EXISTING + SEND_WATCH
 # The last field of a `send` may be this, with the at-most-once steps that were called elsewhere.
 SEND_ELSEWHERE: Final = "elsewhere"
 
+# A run's phases.
+PHASE_QUEUED: Final = "queued"
+PHASE_RUNNING: Final = "running"
+PHASE_WAITING: Final = "waiting"
+PHASE_PARKED: Final = "parked"
+PHASE_DONE: Final = "done"
+PHASE_FAILED: Final = "failed"
+PHASE_CANCELLED: Final = "cancelled"
+FINISHED_PHASES: Final = (PHASE_DONE, PHASE_FAILED, PHASE_CANCELLED)
+ALL_PHASES: Final = (PHASE_QUEUED, PHASE_RUNNING, PHASE_WAITING, PHASE_PARKED, *FINISHED_PHASES)
+
+# Why a command was refused. Any other reply is "ok", or the phase in which a watched run stopped.
+# model/messages.py of perdure_actors has the error for each.
+REFUSED_MISSING: Final = "missing"
+REFUSED_EXPIRED: Final = "expired"
+REFUSED_FINISHED: Final = "finished"
+REFUSED_CONFLICT: Final = "conflict"
+REFUSED_TAKEN: Final = "taken"
+REFUSED_DEADLOCK: Final = "deadlock"
+REFUSED_CROWDED: Final = "crowded"
+REFUSED_FULL: Final = "full"
+REFUSED_OVERSIZED: Final = "oversized"
+REFUSED_DELETING: Final = "deleting"
+REFUSED_UNRESUMABLE: Final = "unresumable"
+REFUSED_COMPENSATED: Final = "compensated"
+REFUSED_STALE: Final = "stale"
+# The batch has read its fill, so the caller must repeat its watch, or its read.
+RETRY_WATCH: Final = "again"
+RETRY_READ: Final = "later"
+
 # Fields of a run's record: where its pinned event is, and that it is under a usage ceiling.
 RUN_PINNED: Final = "plan"
 RUN_UNDER_CEILING: Final = "budgeted"

@@ -138,7 +138,7 @@ class Restorer:
     async def _write(self, records: list[Record]) -> None:
         store = self._store
         requests = [transfer.restore(store, store.partition_of(r.home), r) for r in records]
-        if b"full" in await asyncio.gather(*requests):
+        if constants.REFUSED_FULL.encode() in await asyncio.gather(*requests):
             raise LimitExceeded(
                 f"The memory of {store.label} is full. Raise maxmemory, and import again."
             )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from perdure_streams.errors import Unreadable
-from perdure_streams.protocol.constants import TIMER_PURGE, TIMER_REQUEUE
+from perdure_streams.protocol.constants import ALL_PHASES, PHASE_DONE, TIMER_PURGE, TIMER_REQUEUE
 from perdure_streams.protocol.ids import home_of_address
 
 
@@ -51,7 +51,7 @@ class Record(NamedTuple):
         return (
             all(type(fields.get(name)) is kind for name, kind in _REQUIRED[self.kind].items())
             and all(type(value) in (str, int, float) for value in fields.values())
-            and fields.get("phase", "done") in _PHASES
+            and fields.get("phase", PHASE_DONE) in ALL_PHASES
         )
 
 
@@ -67,7 +67,6 @@ OF_ACTORS = frozenset({"actor", "entries", "snapshot", "orphan"})
 _ACTOR_TIMERS = (TIMER_REQUEUE.encode(), TIMER_PURGE.encode())
 
 _NUMBER, _TEXT = re.compile(rb"-?\d{1,20}"), re.compile(rb".+", re.DOTALL)
-_PHASES = ("queued", "running", "waiting", "parked", "done", "failed", "cancelled")
 
 COLUMNS: dict[str, tuple[re.Pattern[bytes] | None, ...]] = {
     "actor": (_TEXT,),  # its record

@@ -62,9 +62,9 @@ function reads.command(at, stop, status)
   local op, run_id, _, _, _, _, _, _, _, flags = unpack(ARGV, at, stop) -- only a `send` has flags
   if status == 'ok' and (op == 'watch' or (op == 'send' and watches(flags))) then
     local run = get_run(run_id)
-    if not run then return 'missing' end
-    if FINISHED[run.phase] or run.phase == 'parked' then
-      if batch.budget <= 0 then return 'again' end
+    if not run then return REFUSED_MISSING end
+    if FINISHED[run.phase] or run.phase == PHASE_PARKED then
+      if batch.budget <= 0 then return RETRY_WATCH end
       local phase, payload = later.outcome(run)
       batch.budget = batch.budget - #payload
       return {phase, payload}

@@ -10,9 +10,9 @@ local CLOSING_MS = 1000
 
 function ops.signal(run_id, reply, name, payload)
   local run = get_run(run_id)
-  if not run then return 'missing' end
-  if FINISHED[run.phase] then return 'finished', run.phase end
-  if batch.full and is_client(reply) then return 'full' end
+  if not run then return REFUSED_MISSING end
+  if FINISHED[run.phase] then return REFUSED_FINISHED, run.phase end
+  if batch.full and is_client(reply) then return REFUSED_FULL end
   local actor = get_actor(run.actor)
   -- Its owner is about to end it, having seen every signal so far. A client asks again in a moment.
   -- A sender that is a run cannot ask again, and the owner may be frozen. In those cases the owner
@@ -37,9 +37,9 @@ local function abort(actor, run)
   end
   if not run.mail then call('ZREM', P .. 'timers', TIMER_DELAY .. run.id) end
   set(run, 'again', nil)
-  local seq = append(actor, ENTRY_END, run.id, mail_head(run, 'cancelled'), '')
+  local seq = append(actor, ENTRY_END, run.id, mail_head(run, PHASE_CANCELLED), '')
   if actor.fence then notify_owner(actor, {'check', actor.address}) end
-  finish(actor, run, seq, 'cancelled', '')
+  finish(actor, run, seq, PHASE_CANCELLED, '')
   -- An actor that stood in line for this run's queue must not go on waiting for a worker of it.
   local unowned = not current and not actor.active and not actor.fence and run.mail
   if unowned and (actor.waiting == 0 or run.queue == actor.queue or home_queue(actor.queue)) then
@@ -65,7 +65,7 @@ end
 -- `how` is '', 'all' or 'force'. `parent` is given if the cancel comes down from that run.
 function ops.cancel(run_id, _, how, parent)
   local run = get_run(run_id)
-  if not run then return 'missing' end
+  if not run then return REFUSED_MISSING end
   -- A parent stops its managed children itself, unless it cannot: then `how` is 'all'.
   if parent ~= '' and (not belongs(run, parent) or (run.bond and how == '')) then return 'ok' end
   local force = how == 'force' and how or ''
@@ -74,14 +74,14 @@ function ops.cancel(run_id, _, how, parent)
     return 'ok'
   end
   set(run, 'again', nil)
-  if run.cancelling and force == '' and run.phase ~= 'parked' then return 'ok' end
+  if run.cancelling and force == '' and run.phase ~= PHASE_PARKED then return 'ok' end
   set(run, 'cancelling', parent ~= '' and 'swept' or 'asked')
   local actor = get_actor(run.actor)
   local current = actor.active == run.id
   -- An owner starts a run before it commits that, so a run in the mailbox is surely unstarted only
   -- if its actor has no owner.
   local unstarted = not current and (not run.mail or not actor.fence)
-  if unstarted or run.phase == 'parked' or (force ~= '' and (current or is_task(run.actor))) then
+  if unstarted or run.phase == PHASE_PARKED or (force ~= '' and (current or is_task(run.actor))) then
     abort(actor, run)
     cancel_children(run, force == '' and 'all' or force)
   else
@@ -92,8 +92,8 @@ end
 
 -- Why a finished run cannot carry on from its records, if it cannot.
 local function resume_refusal(actor, run)
-  if run.spent then return 'compensated' end
-  if run.began and (actor.changed_at or 0) > run.began then return 'stale' end
+  if run.spent then return REFUSED_COMPENSATED end
+  if run.began and (actor.changed_at or 0) > run.began then return REFUSED_STALE end
 end
 
 local function requeue(actor, run, how, keep_delay)
@@ -104,7 +104,7 @@ local function requeue(actor, run, how, keep_delay)
   else
     post_mail(actor, run, ENTRY_RESUME, head(format('%d', run.origin), how), '')
   end
-  set(run, 'phase', 'queued')
+  set(run, 'phase', PHASE_QUEUED)
   for _, field in ipairs({'ended', 'ended_at', 'spent', 'cancelling', 'again', 'result', 'closing'}) do
     set(run, field, nil)
   end
@@ -129,11 +129,11 @@ local function unpark(actor, run, how)
     revoke(actor)
     set(actor, 'active', nil)
     set(actor, 'waiting', actor.waiting - 1)
-    append(actor, ENTRY_END, run.id, mail_head(run, 'cancelled'), '')
+    append(actor, ENTRY_END, run.id, mail_head(run, PHASE_CANCELLED), '')
     later.run_finalizers(run)
     requeue(actor, run, how)
   else
-    set(run, 'phase', 'queued')
+    set(run, 'phase', PHASE_QUEUED)
     deliver(actor, ENTRY_UNPARK, run.id, head('', how), '')
   end
   return 'ok'
@@ -141,11 +141,11 @@ end
 
 function ops.resume(run_id, _, how)
   local run = get_run(run_id)
-  if not run then return 'missing' end
+  if not run then return REFUSED_MISSING end
   local actor = get_actor(run.actor)
-  if run.phase == 'parked' then return unpark(actor, run, how) end
-  if run.phase ~= 'failed' and run.phase ~= 'cancelled' then return 'unresumable', run.phase end
-  if not actor or not run.ended then return 'expired' end
+  if run.phase == PHASE_PARKED then return unpark(actor, run, how) end
+  if run.phase ~= PHASE_FAILED and run.phase ~= PHASE_CANCELLED then return REFUSED_UNRESUMABLE, run.phase end
+  if not actor or not run.ended then return REFUSED_EXPIRED end
   local refusal = how ~= 'fresh' and resume_refusal(actor, run)
   if refusal then return refusal end
   requeue(actor, run, how)

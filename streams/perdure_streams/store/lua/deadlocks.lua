@@ -28,7 +28,7 @@ function ops.probe(run_id, _, waiter, hops)
   if not run or FINISHED[run.phase] or hops > MOST_HOPS then return end
   local active = get_actor(run.actor).active
   if active and active ~= run.id then run = get_run(active) end
-  if run.id == string.match(waiter, REPLY_RUN_PATTERN) then return answer(waiter, 'deadlock') end
+  if run.id == string.match(waiter, REPLY_RUN_PATTERN) then return answer(waiter, REFUSED_DEADLOCK) end
   if probed[waiter .. run.id] then return end
   probed[waiter .. run.id] = true
   for _, id in ipairs(leads_of(run)) do post({'probe', id, '', waiter, hops + 1}) end

@@ -64,7 +64,7 @@ local function delete_actor(actor)
   set(actor, 'deleting', '1')
   local active = actor.active and get_run(actor.active)
   if active then erase_run(actor, active) end
-  return purge(actor) and 'ok' or 'deleting'
+  return purge(actor) and 'ok' or REFUSED_DELETING
 end
 
 function ops.delete(address, reply)

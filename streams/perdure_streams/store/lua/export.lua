@@ -65,7 +65,7 @@ end
 -- A page of a key, which is named without the prefix. `how` names one of `pages`.
 function reads.dump(at, stop)
   local how, key, from = unpack(ARGV, at, stop)
-  if batch.budget <= 0 then return {{}, from, 'later'} end
+  if batch.budget <= 0 then return {{}, from, RETRY_READ} end
   local flat, cursor = pages[how](P .. key, from)
   for i = 1, #flat do batch.budget = batch.budget - #flat[i] - 16 end
   return {flat, cursor, cursor == '0' and '' or 'more'}
@@ -142,7 +142,7 @@ end
 -- Stores one record. Its items follow.
 function writes.restore(at, stop)
   local kind, subject = unpack(ARGV, at, at + 1)
-  if batch.full then return 'full' end
+  if batch.full then return REFUSED_FULL end
   batch.wrote = true
   restore[kind](subject, at + 2, stop)
   post_commands()

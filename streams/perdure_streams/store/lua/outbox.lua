@@ -26,7 +26,7 @@ function reads.outbox(_, _, held)
 end
 
 -- Stands in for a command that the server would not take, and answers whoever waits for that.
-function ops.oversized() return 'oversized' end
+function ops.oversized() return REFUSED_OVERSIZED end
 
 -- Only the next number from each partition is accepted. A gap means that this partition has lost
 -- commands that it had acknowledged; waiting for them would stop it for good.

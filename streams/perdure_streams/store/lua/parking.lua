@@ -1,9 +1,9 @@
 -- Parking a run, and the count of its workers' deaths that may lead to that.
 
 local function park(actor, run, reason, commit)
-  activate(actor, run, 'parked', reason, commit)
+  activate(actor, run, PHASE_PARKED, reason, commit)
   set(actor, 'parked', '1')
-  tell_clients(run, 'parked', reason)
+  tell_clients(run, PHASE_PARKED, reason)
   free_permits(actor, run)
 end
 

@@ -2,11 +2,11 @@
 
 function later.outcome(run)
   if run.result then return run.phase, run.result end
-  if run.phase == 'parked' then return 'parked', run.note end
+  if run.phase == PHASE_PARKED then return PHASE_PARKED, run.note end
   local actor = get_actor(run.actor)
   local fields = actor and run.ended and entry_at(actor, run.ended)
   if fields then return run.phase, fields[FIELD_PAYLOAD] end
-  return 'expired', ''
+  return REFUSED_EXPIRED, ''
 end
 
 -- A run's record with its `id`, what goes with it, and up to so many of its children.
@@ -14,9 +14,9 @@ function reads.run(at, stop)
   local run_id, most_children = unpack(ARGV, at, stop)
   local run, most = get_run(run_id), tonumber(most_children)
   if not run then return {} end
-  if batch.budget <= 0 then return 'later' end
+  if batch.budget <= 0 then return RETRY_READ end
   local actor = get_actor(run.actor)
-  local failure = run.phase == 'failed' and select(2, later.outcome(run)) or ''
+  local failure = run.phase == PHASE_FAILED and select(2, later.outcome(run)) or ''
   local entry = actor and run[RUN_PINNED] and entry_at(actor, run[RUN_PINNED])
   local pinned = entry and entry[FIELD_PAYLOAD] or ''
   local some = most ~= 0 and call('ZRANGE', P .. KEY_CHILDREN .. run.id, 0, most < 0 and -1 or most - 1) or {}
@@ -25,7 +25,8 @@ function reads.run(at, stop)
     actor and actor.queue or ''}
 end
 
-local PHASES = {'queued', 'running', 'waiting', 'parked', 'done', 'failed', 'cancelled'}
+local PHASES = {PHASE_QUEUED, PHASE_RUNNING, PHASE_WAITING, PHASE_PARKED, PHASE_DONE, PHASE_FAILED,
+  PHASE_CANCELLED}
 
 local function phase_indexes(phase, name)
   local keys = {}

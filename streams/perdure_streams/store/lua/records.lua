@@ -42,7 +42,7 @@ local function get_run(id)
   return run
 end
 
-local FINISHED = {done = true, failed = true, cancelled = true}
+local FINISHED = {[PHASE_DONE] = true, [PHASE_FAILED] = true, [PHASE_CANCELLED] = true}
 
 -- A run is listed under exactly one phase and name, and under its project and session. The runs
 -- of perdure's own system actors (`inner`) are not listed, and are deleted when they are done.

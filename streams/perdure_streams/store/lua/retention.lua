@@ -14,7 +14,7 @@ local function is_ripe(run, cutoff) return run.ended and run.ended_at <= cutoff 
 local function holds(id, child, cutoff)
   local run = get_run(id)
   if not run or is_tombstone(run) then return false end
-  if is_ripe(run, cutoff) and (run.phase == 'done' or run.lapsed == run.ended) then return false end
+  if is_ripe(run, cutoff) and (run.phase == PHASE_DONE or run.lapsed == run.ended) then return false end
   local adopted = call('ZSCORE', P .. KEY_CHILDREN .. id, child)
   if not adopted then return false end
   -- A task that has started again has no record of the children that it had before.

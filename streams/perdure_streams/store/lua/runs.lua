@@ -47,7 +47,7 @@ local function finish(actor, run, seq, phase, payload)
   set(run, 'note', nil)
   if run.held_in then later.pass_on_usage(run) end
   -- `again` means that the run was asked to restart while it was still cleaning up after a cancel.
-  local again = run.again == 'fresh' and phase ~= 'done' or run.again and phase == 'cancelled'
+  local again = run.again == 'fresh' and phase ~= PHASE_DONE or run.again and phase == PHASE_CANCELLED
   if again and later.revive(actor, run, false) then return end
   set(run, 'ended', seq)
   run.phase, run.ended_at = phase, NOW

@@ -5,7 +5,7 @@ local function watch(run, reply, revive)
   local revivable = revive == REVIVE_ANY or revive == REVIVE_AFRESH
     or (revive == REVIVE_SWEPT and run.cancelling == 'swept')
   if FINISHED[run.phase] then
-    local actor = revivable and run.phase ~= 'done' and run.ended and get_actor(run.actor)
+    local actor = revivable and run.phase ~= PHASE_DONE and run.ended and get_actor(run.actor)
     if not (actor and later.revive(actor, run, true)) then
       if is_client(reply) then return 'ok' end
       return later.outcome(run)
@@ -24,7 +24,7 @@ local function watch(run, reply, revive)
   end
   if run.watcher then add_finalizer(run, FINALIZER_WATCHER .. reply, '') else set(run, 'watcher', reply) end
   -- A task that has not started waits for nothing, so it closes no cycle.
-  if run.phase ~= 'queued' or not is_task(run.actor) then post({'probe', run.id, '', reply, 0}) end
+  if run.phase ~= PHASE_QUEUED or not is_task(run.actor) then post({'probe', run.id, '', reply, 0}) end
 end
 
 local function post_mail(actor, run, kind, mail_head, payload)
@@ -46,7 +46,7 @@ end
 
 -- After the queue come more names and values for the run's record.
 local function new_run(actor, id, name, digest, queue, ...)
-  local run = {id = id, actor = actor.address, name = name, phase = 'queued', created = NOW_US + unique(),
+  local run = {id = id, actor = actor.address, name = name, phase = PHASE_QUEUED, created = NOW_US + unique(),
     origin = actor.top + 1, touched = nil, mail = nil, clients = nil}
   runs[id] = run
   touch(run)
@@ -62,9 +62,9 @@ end
 function ops.send(run_id, reply, address, message_head, payload, name, digest, queue, flags, revive, delay_ms, ...)
   local run = get_run(run_id)
   if run then
-    if run.name ~= name or run.actor ~= address then return 'taken', run.name end
-    if (run.digest or '') ~= digest and not string.find(flags, SEND_EXISTING) then return 'conflict' end
-    if revive == REVIVE_AFRESH and run.phase ~= 'done' then
+    if run.name ~= name or run.actor ~= address then return REFUSED_TAKEN, run.name end
+    if (run.digest or '') ~= digest and not string.find(flags, SEND_EXISTING) then return REFUSED_CONFLICT end
+    if revive == REVIVE_AFRESH and run.phase ~= PHASE_DONE then
       if run.ended then
         later.requeue(get_actor(run.actor), run, 'fresh')
       elseif run.cancelling then
@@ -73,10 +73,10 @@ function ops.send(run_id, reply, address, message_head, payload, name, digest, q
     end
   else
     local actor = get_actor(address)
-    if actor and actor.deleting then return 'deleting' end
+    if actor and actor.deleting then return REFUSED_DELETING end
     -- A command that nobody waits for must not be refused: it may be what frees a lock.
-    if actor and actor.waiting >= WAITING_MESSAGES and reply ~= '' then return 'crowded' end
-    if batch.full and is_client(reply) then return 'full' end
+    if actor and actor.waiting >= WAITING_MESSAGES and reply ~= '' then return REFUSED_CROWDED end
+    if batch.full and is_client(reply) then return REFUSED_FULL end
     actor = actor or new_actor(address)
     run = new_run(actor, run_id, name, digest, queue, ...)
     if tonumber(delay_ms) > 0 then
@@ -89,7 +89,7 @@ function ops.send(run_id, reply, address, message_head, payload, name, digest, q
   if ... then field, steps = select(-2, ...) end
   -- Only a run that starts, or starts over, is told of steps elsewhere. One that starts has the field,
   -- because `new_run` has copied it with the rest.
-  if field == SEND_ELSEWHERE and (run[field] or revive == REVIVE_AFRESH and run.phase ~= 'done') then
+  if field == SEND_ELSEWHERE and (run[field] or revive == REVIVE_AFRESH and run.phase ~= PHASE_DONE) then
     run[field] = nil
     deliver(get_actor(run.actor), ENTRY_ELSEWHERE, run.id, head('', steps), '')
   end
@@ -99,7 +99,7 @@ end
 
 function ops.watch(run_id, reply, revive)
   local run = get_run(run_id)
-  if not run then return 'missing' end
+  if not run then return REFUSED_MISSING end
   return watch(run, reply, revive)
 end
 
@@ -112,7 +112,7 @@ function ops.reply(run_id, _, reply, status, payload)
   local awaited = run.owes and call('HDEL', P .. KEY_FINALIZERS .. run.id, FINALIZER_AWAITED .. key) > 0
   if string.find(key, '/', 1, true) then -- only a request for a permit has such a key
     later.deliver_permit(actor, run.id, head(key, status), payload)
-  elseif awaited or status ~= 'deadlock' then
+  elseif awaited or status ~= REFUSED_DEADLOCK then
     deliver(actor, ENTRY_REPLY, run.id, head(key, status), payload)
   end
   return 'ok'

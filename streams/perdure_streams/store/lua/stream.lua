@@ -96,7 +96,7 @@ function reads.load(at, stop)
   local address = unpack(ARGV, at, stop)
   local actor = get_actor(address)
   if not actor or actor.deleting then return {} end
-  return batch.budget > 0 and load(actor) or 'later'
+  return batch.budget > 0 and load(actor) or RETRY_READ
 end
 
 function reads.scan(at, stop)

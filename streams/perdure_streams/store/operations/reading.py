@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from perdure_streams.errors import HistoryTrimmed
 from perdure_streams.protocol.commands import Arg
-from perdure_streams.protocol.constants import CHANNEL_EVENTS
+from perdure_streams.protocol.constants import CHANNEL_EVENTS, FINISHED_PHASES, RETRY_READ
 from perdure_streams.protocol.entries import Entry, decode_range
 from perdure_streams.protocol.ids import home_of_address
 from perdure_streams.store.admin.records import unpack_record
@@ -91,7 +91,7 @@ class RunRecord:
 
     @property
     def finished(self) -> bool:
-        return self.phase in ("done", "failed", "cancelled")
+        return self.phase in FINISHED_PHASES
 
     @property
     def is_tombstone(self) -> bool:
@@ -127,8 +127,8 @@ def partition_at(store: Store, address: str) -> int:
 
 async def _ask(store: Store, partition: int, name: str, *args: Arg, patient: bool) -> Any:
     """A batch that has read its fill says "later". The first operation of a batch always fits."""
-    reply = b"later"
-    while reply == b"later":
+    reply = RETRY_READ.encode()
+    while reply == RETRY_READ.encode():
         reply = await store.request(partition, name, *args, patient=patient)
     return reply
 
