@@ -15,6 +15,7 @@ from perdure_actors.errors import NotDurable
 from perdure_actors.model.context import Hold
 from perdure_actors.model.definitions import Target
 from perdure_actors.model.status import moment
+from perdure_actors.model.waiting import signal_wait
 from perdure_actors.replay.live_state import LiveState
 from perdure_actors.replay.messenger import Messenger
 from perdure_actors.replay.scope import Scope
@@ -106,7 +107,7 @@ class RunContext:
         replay = self.replay
         # The record shows `patched` that the run has come this far.
         call = replay.mark("w" + self._short(name), name, "wait")
-        replay.waits[call.key] = f"the signal {name}"
+        replay.waits[call.key] = signal_wait(name)
         try:
             signal = await replay.next_signal(name)
         finally:

@@ -23,10 +23,10 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from heapq import heappop, heappush
-from itertools import islice
 from typing import Any
 
 from perdure_actors.durations import milliseconds
+from perdure_actors.model import waiting
 from perdure_actors.model.definitions import Registry
 from perdure_actors.replay.call import Call, Stop
 from perdure_actors.replay.divergence import divergence
@@ -432,9 +432,7 @@ class Replay:
         )
 
     def describe_waits(self) -> str:
-        latest = dict.fromkeys(islice(reversed(self.waits.values()), 3))
-        more = " and more" if len(self.waits) > 3 else ""
-        return ", ".join(reversed(latest)) + more
+        return waiting.describe(self.waits)
 
     def calls(self) -> list[Call]:
         return list(self._calls.values())

@@ -2,11 +2,12 @@
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from perdure.ops.inspect.advice import for_operators
 from perdure.ops.inspect.views import failure_line, shown
 from perdure_actors.model.status import NANO, Phase, Status
+from perdure_actors.model.waiting import rules_out, signal_wait
 from perdure_actors.replay import journal as verbs
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry
@@ -39,6 +40,14 @@ class Span:
     run: str | None = None
     tokens: int = 0
     cost: float = 0.0
+    awaits_signal: ClassVar[bool] = False
+
+
+class SignalWait(Span):
+    """A wait for the signal that it is named for."""
+
+    __slots__ = ()
+    awaits_signal = True
 
 
 class Fold:
@@ -70,10 +79,9 @@ class Fold:
         elif status.phase is not Phase.QUEUED and "queue" in self._open:
             self._close("queue", self._open["queue"].start)
         # Giving up a timer or a signal leaves no entry, but the status names all of a few waits.
-        waits = status.waiting_for
-        if status.phase is Phase.WAITING and waits and not waits.endswith(" and more"):
+        if status.phase is Phase.WAITING:
             for key, span in list(self._open.items()):
-                if key in self._awaited and self._awaited[key] not in waits:
+                if key in self._awaited and rules_out(status.waiting_for, self._awaited[key]):
                     self._close(key, max(span.start, self._spans[-1].start), "dropped")
         return self._spans
 
@@ -90,14 +98,18 @@ class Fold:
             span.value = self._vault.sanitizer.text(text)
         return span
 
-    def _point(self, entry: Entry, kind: str, name: str, detail: str = "") -> Span:
-        span = Span(kind, name, entry.seq, entry.time, entry.time, detail=detail)
+    def _point(
+        self, entry: Entry, kind: str, name: str, detail: str = "", cls: type[Span] = Span
+    ) -> Span:
+        span = cls(kind, name, entry.seq, entry.time, entry.time, detail=detail)
         self._spans.append(span)
         return span
 
-    def _begin(self, key: str, entry: Entry, kind: str, name: str, detail: str = "") -> Span:
+    def _begin(
+        self, key: str, entry: Entry, kind: str, name: str, detail: str = "", cls: type[Span] = Span
+    ) -> Span:
         self._close(key, entry.time, "dropped")
-        span = self._open[key] = self._point(entry, kind, name, detail)
+        span = self._open[key] = self._point(entry, kind, name, detail, cls)
         span.end, span.state = None, "open"
         return span
 
@@ -241,8 +253,8 @@ class Fold:
         # To wait again after a timer is to have timed out.
         while waiting and fired and self._open.get(waiting[0], fired).seq <= fired.seq:
             self._close(waiting.popleft(), fired.time, "dropped")
-        self._begin(entry.key, entry, "wait", entry.name, "a signal")
-        self._awaited[entry.key] = f"the signal {entry.name}"
+        self._begin(entry.key, entry, "wait", entry.name, "a signal", SignalWait)
+        self._awaited[entry.key] = signal_wait(entry.name)
         if self._early.get(entry.name):
             self._early[entry.name] -= 1
             self._close(entry.key, entry.time)
