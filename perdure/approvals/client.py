@@ -45,6 +45,10 @@ WORKER_SECONDS = 0.1
 # A request's event may be seen before the request has crossed to its shard's partition.
 CROSSING_SECONDS = (0.02, 0.1, 0.3, 0.6)
 REASON_CHARS = 2**20
+# Fixes in errors, for which an operator is shown a command.
+LIST_PENDING = "approvals.pending() lists"
+LIST_GRANTS = "approvals.grants() lists"
+SHORTEN_GRANTS = 'give them expires_in=, or use scope="once"'
 
 
 class Host(Protocol):
@@ -111,7 +115,7 @@ class Approvals:
         if outcome == CROWDED:
             raise LimitExceeded(
                 f"{MOST_GRANTS:,} grants stand beside this one, which is the limit. Revoke some, "
-                'give them expires_in=, or use scope="once".'
+                f"{SHORTEN_GRANTS}."
             )
         if "scopes" in outcome:
             raise ScopeRefused(
@@ -133,7 +137,7 @@ class Approvals:
         if await self._order("revoke", grant_id, by=_author(by)) == MISSING:
             raise ApprovalNotFound(
                 f"No grant {grant_id} stands: it was for one call, or has ended. "
-                "approvals.grants() lists those that do."
+                f"{LIST_GRANTS} those that do."
             )
 
     async def _decide(self, verb: str, id: str, **details: object) -> Any:
@@ -145,7 +149,7 @@ class Approvals:
         raise ApprovalNotFound(
             f"No request with the id {id} is pending. Give a request's own id, in full; if that "
             "is one, it has been decided, has timed out, or its run has ended. "
-            "approvals.pending() lists those that are pending."
+            f"{LIST_PENDING} those that are pending."
         )
 
     async def _order(self, verb: str, id: str, **details: object) -> Any:

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from inspect import Parameter
 from typing import Any
 
+from perdure_actors import fixes
 from perdure_actors.arguments.annotations import Scope, read_signature
 from perdure_actors.arguments.copies import copy_argument
 from perdure_actors.arguments.list_cache import ListCache
@@ -238,8 +239,8 @@ class Signature:
         except TypeError as error:
             # The defaults are left out because they may be secrets.
             raise InvalidArguments(
-                f"Cannot call {self.name}: {error}. "
-                f"Call it as {self.name}({', '.join(self._signature.parameters)})."
+                f"Cannot call {self.name}: {error}{fixes.CALL_AS}"
+                f"{self.name}({', '.join(self._signature.parameters)})."
             ) from None
 
     def _spread(self, values: dict[str, Any]) -> Arguments:

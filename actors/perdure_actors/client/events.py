@@ -6,6 +6,7 @@ from contextlib import aclosing, contextmanager
 from functools import partial
 from typing import Any, Protocol
 
+from perdure_actors import fixes
 from perdure_actors.model.messages import refusal
 from perdure_actors.model.status import NANO, Event, moment
 from perdure_streams.errors import HistoryTrimmed, InvalidArguments
@@ -145,10 +146,10 @@ def _out_of_reach(address: str, after: int, trimmed: int) -> HistoryTrimmed:
     if trimmed > after:
         return HistoryTrimmed(
             f"The events of {address} up to {trimmed} have been removed by retention. "
-            f"Read its state, and follow from after={trimmed} or later."
+            f"Read its state, and {fixes.FOLLOW_AFTER}{trimmed} or later."
         )
     return HistoryTrimmed(
-        f"{address} has no event {after}: it may have been deleted since. Start from after=0."
+        f"{address} has no event {after}: it may have been deleted since. {fixes.FOLLOW_ALL}."
     )
 
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
+from perdure_actors import fixes
 from perdure_actors.model.side_queues import Resting, permit_queue
 from perdure_streams.errors import PerdureError
 from perdure_streams.store.operations import fleet, reading
@@ -42,7 +43,7 @@ async def why_stuck(store: Store, run_id: str) -> str | None:
     if not live:
         return (
             f"no worker of the app {store.app} is running on {store.label}. "
-            "Start one with `perdure worker MODULE:APP`, or use `async with app.worker():`."
+            f"Start one with `perdure worker MODULE:APP`{fixes.OWN_WORKER}."
         )
     if not any(queue in worker["queues"] for worker in live):
         return f"no worker serves the queue {queue}. Start one with --queue {queue}."

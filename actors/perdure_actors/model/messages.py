@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perdure_actors import errors
+from perdure_actors import errors, fixes
 from perdure_actors.arguments.signature import Arguments
 from perdure_actors.durations import milliseconds
 from perdure_actors.model.definitions import Registry, Target
@@ -129,7 +129,7 @@ def refusal(status: str, run_id: str, detail: bytes, vault: Vault) -> BaseExcept
     return error
 
 
-_FRESH = "Use resume(fresh=True) to start it over."
+_FRESH = f"{fixes.START_OVER}."
 _REFUSALS: dict[str, tuple[type[Exception], str]] = {
     constants.PHASE_CANCELLED: (errors.RunCancelled, "The run {run} was cancelled."),
     constants.PHASE_PARKED: (errors.RunParked, "The run {run} is parked. {detail}"),
@@ -147,7 +147,7 @@ _REFUSALS: dict[str, tuple[type[Exception], str]] = {
     ),
     constants.REFUSED_CONFLICT: (
         errors.Conflict,
-        'The run {run} exists with other arguments. Use another id, or on_conflict="existing".',
+        f"The run {{run}} exists with other arguments. {fixes.OTHER_ID}.",
     ),
     constants.REFUSED_TAKEN: (
         errors.Conflict,

@@ -1,10 +1,13 @@
 """What a run says when it parks because its calls and its records are at odds."""
 
+from perdure_actors import fixes
 from perdure_actors.model.origins import Origin
 from perdure_actors.replay.call import Call
 from perdure_actors.replay.matching import stored_origin
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry
+
+_RESTORE = f"Restore the code, or {fixes.KEEP_OR_RERUN} make the call anew."
 
 
 def divergence(call: Call, record: Entry, earlier: bool = False) -> str:
@@ -29,10 +32,7 @@ def divergence(call: Call, record: Entry, earlier: bool = False) -> str:
             f"differs.{sides}If they are the same act, resume with "
             'on_divergence="keep" to give this call that outcome. If not, use "rerun" to make it.'
         )
-    advice = [
-        'Restore the code, or resume with on_divergence="keep" to accept the record or "rerun" '
-        "to make the call anew."
-    ]
+    advice = [_RESTORE]
     if call.step is not None and call.step.at_most_once:
         advice.append("The step is at_most_once: making it anew may repeat its effect.")
     advice.append(_likely_cause(call, record, version_mismatch))
@@ -42,8 +42,7 @@ def divergence(call: Call, record: Entry, earlier: bool = False) -> str:
 def changed_default(record: Entry, name: str) -> str:
     return (
         f"The run passed {record.name} a value for {name} that was then its default (event "
-        f"{record.seq}), and the call now has another. Restore the code, or resume with "
-        'on_divergence="keep" to accept the record or "rerun" to make the call anew.'
+        f"{record.seq}), and the call now has another. {_RESTORE}"
     )
 
 

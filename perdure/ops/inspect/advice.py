@@ -1,18 +1,21 @@
 """The library's errors advise a programmer. This gives an operator the command in its place."""
 
+from perdure.approvals import client as approvals
+from perdure_actors import fixes
+
 _COMMANDS = {
-    "Use resume(fresh=True) to start it over": "`perdure resume RUN --fresh` starts it over",
-    'resume with on_divergence="keep" to accept the record or "rerun" to': (
+    fixes.START_OVER: "`perdure resume RUN --fresh` starts it over",
+    fixes.KEEP_OR_RERUN: (
         "use `perdure resume RUN` with `--on-divergence keep` to accept the record or `rerun` to"
     ),
-    'Use another id, or on_conflict="existing"': "Use another --id",
-    ". Call it as ": ". Give the arguments of ",
-    "approvals.pending() lists": "`perdure approvals` lists",
-    "approvals.grants() lists": "`perdure approvals grants` lists",
-    'give them expires_in=, or use scope="once"': "give them --expires-in, or use --scope once",
-    ", or use `async with app.worker():`": "",
-    "follow from after=": "follow with --after ",
-    "Start from after=0": "Leave out --after",
+    fixes.OTHER_ID: "Use another --id",
+    fixes.CALL_AS: ". Give the arguments of ",
+    approvals.LIST_PENDING: "`perdure approvals` lists",
+    approvals.LIST_GRANTS: "`perdure approvals grants` lists",
+    approvals.SHORTEN_GRANTS: "give them --expires-in, or use --scope once",
+    fixes.OWN_WORKER: "",
+    fixes.FOLLOW_AFTER: "follow with --after ",
+    fixes.FOLLOW_ALL: "Leave out --after",
 }
 
 
