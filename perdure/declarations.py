@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from perdure_actors.lowlevel import Reader, Startable, StoredCall, check_key, codec_for
+from perdure_actors.lowlevel import Codec, Reader, Startable, StoredCall, check_key
 from perdure_actors.model.definitions import Registry
 from perdure_actors.public import ConfigError, PerdureError, Task
 from perdure_actors.worker.worker import Worker
@@ -83,7 +83,7 @@ class Declarations:
     @asynccontextmanager
     async def announced(self, worker: Worker) -> AsyncIterator[None]:
         manifest, store = self._manifest, worker.store
-        digest = store.vault.digest(codec_for(Manifest).dump(manifest, "the schedules")).hex()
+        digest = store.vault.digest(Codec.of(Manifest).dump(manifest, "the schedules")).hex()
         target = Scheduler.ref(KEY).declare.target
 
         async def declare() -> None:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
-from perdure_actors.lowlevel import NonRetryable, Reader, reader
+from perdure_actors.lowlevel import NonRetryable, Reader
 from perdure_actors.public import Attempt, Budget, Middleware, Usage
 
 # These only read what perdure has stored, and are how a handler finds out what was spent.
@@ -40,7 +40,7 @@ class Budgets(Middleware):
 
 @asynccontextmanager
 async def _within_budgets(attempt: Attempt) -> AsyncIterator[None]:
-    source, run = reader(), attempt.run
+    source, run = Reader.of(), attempt.run
     budgets = run.options["budgets"]
     owners = list(dict.fromkeys([run.id, *(owner for owner, _, _ in budgets)]))
     if len(owners) == 1:

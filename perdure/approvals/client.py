@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
@@ -28,16 +28,7 @@ from perdure.approvals.types import (
     Scope,
     ScopeRefused,
 )
-from perdure_actors.lowlevel import (
-    Duration,
-    Reader,
-    Registry,
-    check_key,
-    check_size,
-    moment,
-    reader,
-    seconds,
-)
+from perdure_actors.lowlevel import Reader, Registry, check_key, seconds
 from perdure_actors.public import Actor, HistoryTrimmed, InvalidArguments, LimitExceeded
 
 # How long a worker gets to handle an order, before its outcome is worked out here.
@@ -69,7 +60,7 @@ class Approvals:
 
     @property
     def _reader(self) -> Reader:
-        return reader(self._app.registry)
+        return Reader.of(self._app.registry)
 
     async def pending(
         self, project: str | None = None, session: str | None = None, limit: int | None = None
@@ -104,7 +95,7 @@ class Approvals:
         self,
         id: str,
         scope: Scope = "once",
-        expires_in: Duration | None = None,
+        expires_in: float | timedelta | None = None,
         by: str | None = None,
     ) -> Grant:
         """Allow a request. A scope wider than `once` also allows the tool's other calls in it."""
@@ -128,7 +119,11 @@ class Approvals:
         """Refuse a request: its call raises `Denied` with this reason."""
         if not isinstance(reason, str):
             raise InvalidArguments(f"reason is of type {type(reason).__name__}. Pass a string.")
-        check_size("The reason", len(reason), REASON_CHARS)
+        if len(reason) > REASON_CHARS:
+            raise LimitExceeded(
+                f"The reason is {len(reason) / REASON_CHARS:.1f} MiB, over the limit of 1 MiB. "
+                "Keep large data in a file or an object store, and use its address instead."
+            )
         await self._decide("deny", id, reason=reason, by=_author(by))
 
     async def revoke(self, grant_id: str, by: str | None = None) -> None:
@@ -170,16 +165,19 @@ class Approvals:
     async def _shards(self, project: str | None) -> tuple[list[ApprovalShard], datetime]:
         keys = SHARDS if project is None else shard_for(self._reader.vault, project, None, "")
         shards = [shard for shard, _ in await asyncio.gather(*map(self._read, keys))]
-        return shards, moment(self._reader.now(self._app.address(ApprovalShard, keys[0])))
+        now = self._reader.now(self._app.address(ApprovalShard, keys[0]))
+        return shards, datetime.fromtimestamp(now / 1000, UTC)
 
     async def _read(self, key: str) -> tuple[ApprovalShard, dict[str, Any]]:
         """A shard as it will be after its waiting mail, and the outcomes of that mail by mark."""
         source, address = self._reader, self._app.address(ApprovalShard, key)
         shard, mail = await source.actor_and_mail(ApprovalShard, address)
-        outcomes, time = {}, moment(source.now(address))
+        outcomes, time = {}, datetime.fromtimestamp(source.now(address) / 1000, UTC)
         for message in mail:
             order = source.vault.open(message.payload)
-            transaction = Transaction(source.vault, moment(message.time), time)
+            transaction = Transaction(
+                source.vault, datetime.fromtimestamp(message.time / 1000, UTC), time
+            )
             outcomes[order.get("mark", "")] = shard.apply(
                 transaction, order["verb"], order["details"]
             )

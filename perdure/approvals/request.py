@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterable
+from datetime import timedelta
 from functools import partial
 from typing import Any, get_args
 
@@ -15,11 +16,9 @@ from perdure.approvals.shards import (
 )
 from perdure.approvals.types import APPROVAL, Approval, Denied, Scope
 from perdure_actors.lowlevel import (
-    Duration,
     HandlerContext,
     Hold,
     check_key,
-    check_size,
     flatten,
     handler_context,
     prerequisite,
@@ -36,7 +35,7 @@ EVENT_BYTES = 256 * 2**20
 def require_approval(
     tool: str,
     args: object = None,
-    timeout: Duration | None = None,
+    timeout: float | timedelta | None = None,
     scopes: Iterable[Scope] = ("once",),
 ) -> Coroutine[Any, Any, Approval]:
     """Wait until a person or a standing grant allows this call. It holds no worker meanwhile.
@@ -49,7 +48,7 @@ def require_approval(
 
 
 async def _approval(
-    tool: str, args: object, timeout: Duration | None, scopes: Iterable[Scope]
+    tool: str, args: object, timeout: float | timedelta | None, scopes: Iterable[Scope]
 ) -> Approval:
     context = handler_context("require_approval()")
     tool = check_key("The name of a tool", tool)
@@ -64,7 +63,7 @@ def approval_identity(tool: str, args: Any) -> list[Any]:
 
 
 def checked_terms(
-    timeout: Duration | None, scopes: Iterable[Scope]
+    timeout: float | timedelta | None, scopes: Iterable[Scope]
 ) -> tuple[float | None, list[Scope]]:
     accepted = list(scopes) if isinstance(scopes, Iterable) else [scopes]
     if not all(scope in SCOPES for scope in accepted):
@@ -100,7 +99,7 @@ class _Request:
         self.shard = shard_for(vault, run.project, run.session, run.id)
         self.order = ApprovalShard.ref(self.shard).order
         # Checked before the call is made, so that arguments that are too large leave no trace.
-        check_size(self.what, vault.size(args))
+        vault.check_size(args, self.what)
         self.hold = context.request_hold(
             approval_identity(tool, args),
             self.order.target.address or "",

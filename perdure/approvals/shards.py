@@ -6,19 +6,11 @@ own. A reader can therefore apply the waiting mail to a copy, and know the outco
 """
 
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from perdure.approvals.types import APPROVAL, ApprovalRequest, Grant, Scope
-from perdure_actors.lowlevel import (
-    Vault,
-    answer,
-    handler_context,
-    moment,
-    system_actor,
-    system_task,
-    tell,
-)
+from perdure_actors.lowlevel import Vault, answer, handler_context, system_actor, system_task, tell
 from perdure_actors.public import Actor, handler, now
 
 SHARDS = "0123456789abcdef"
@@ -93,7 +85,9 @@ class ApprovalShard(Actor):
     async def order(self, verb: str, details: dict[str, Any], mark: str = "") -> Any:
         """By `mark`, a sender finds its order among the waiting mail."""
         context = handler_context("An approval")
-        transaction = Transaction(context.vault, moment(context.info.queued), now())
+        transaction = Transaction(
+            context.vault, datetime.fromtimestamp(context.info.queued / 1000, UTC), now()
+        )
         outcome = self.apply(transaction, verb, details)
         for reply_address, decision in transaction.answers:
             answer(reply_address, decision)

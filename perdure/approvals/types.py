@@ -1,10 +1,10 @@
 """What approvals are made of, as handlers and approvers see them."""
 
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, Self
 
-from perdure_actors.lowlevel import NonRetryable, Vault, entries, moment
+from perdure_actors.lowlevel import NonRetryable, Vault, entries
 from perdure_actors.public import PerdureError
 
 Scope = Literal["once", "run", "session", "project"]
@@ -44,7 +44,9 @@ class ApprovalRequest:
             APPROVAL,
         ):
             return None
-        return cls(**vault.open(entry.payload), created=moment(entry.time))
+        return cls(
+            **vault.open(entry.payload), created=datetime.fromtimestamp(entry.time / 1000, UTC)
+        )
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,10 @@ class Vault:
         """How many bytes a value counts for against the limit on a payload."""
         return len(pack(plain))
 
+    def check_size(self, plain: Any, what: str) -> None:
+        """Raise `LimitExceeded` if a value is over that limit, without sealing it."""
+        check_size(what, self.size(plain))
+
     def digest(self, plain: Any) -> bytes:
         """16 bytes that identify a value. Keyed, so that a stored digest confirms no guess."""
         state = self._hash.copy()

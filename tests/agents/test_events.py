@@ -20,7 +20,7 @@ from perdure import (
     wait_signal,
 )
 from perdure.approvals.index import pinned
-from perdure.lowlevel import reader
+from perdure.lowlevel import Reader
 from perdure_streams.store.operations import reading
 from perdure_streams.vault import view
 from tests.support.processes import phase, until
@@ -225,7 +225,7 @@ async def test_inspect_has_the_requests_of_the_tasks_below_the_actor(app, ending
             await require_approval("send", "own")
 
     async def unpinned():
-        return not await pinned(reader(app.registry), app.address(Case, "a"))
+        return not await pinned(Reader.of(app.registry), app.address(Case, "a"))
 
     async with app.worker():
         await Case.ref("a").start()

@@ -58,9 +58,10 @@ def test_no_name_is_missing(owner, section):
         ([lowlevel.HandlerContext], SECTIONS["HandlerContext"]),
         ([lowlevel.Hold], SECTIONS["Hold"]),
         ([lowlevel.Reader], SECTIONS["Reader"]),
+        ([lowlevel.Codec], SECTIONS["Codec"].replace("Codec.", "")),
         ([Middleware, Attempt], MIDDLEWARE),
     ],
-    ids=["lowlevel", "HandlerContext", "Hold", "Reader", "Middleware"],
+    ids=["lowlevel", "HandlerContext", "Hold", "Reader", "Codec", "Middleware"],
 )
 def test_each_function_exists_and_takes_what_is_shown(owners, section):
     calls = re.findall(r"[`@ ](\w+)\(([^`]*)\)`", subjects(section))

@@ -6,8 +6,6 @@ state is back at its defaults, nothing of it is stored.
 """
 
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
-from datetime import datetime
 from typing import Any, ParamSpec, TypeVar
 
 from perdure_actors.api.actor import Actor, declare_actor
@@ -45,18 +43,6 @@ def is_system_actor(address: str) -> bool:
     return address.partition("/")[0] in _TYPES
 
 
-def hold(
-    what: str, request: Startable[..., Any], release: Startable[..., Any], *args: object
-) -> AbstractAsyncContextManager[Any]:
-    """Send `request(ticket, *args)`, wait for its answer, and give that to the block.
-
-    `release(ticket)` is sent exactly once: when the block or the wait is left, or by whatever
-    ends the run. If the run is resumed from inside the block, it asks anew. `what` is shown as
-    what the run waits for.
-    """
-    return handler_context(what).hold(what, request.target, release.target, args)
-
-
 def answer(ticket: str, value: object = None) -> None:
     """Wake the holder of a ticket with this value. A ticket whose run has moved on is ignored."""
     handler_context("answer()").answer(ticket, flatten(value, "an answer"))
@@ -70,8 +56,3 @@ def run_of(ticket: str) -> str:
 def tell(call: Startable[..., Any], *args: object) -> None:
     """Queue a message without waiting for anything. It is never refused for a full mailbox."""
     handler_context("tell()").tell(call.target, args)
-
-
-async def sleep_until(moment: datetime) -> None:
-    """A durable timer with a deadline that does not depend on when it is armed."""
-    await handler_context("sleep_until()").sleep_until(round(moment.timestamp() * 1000))

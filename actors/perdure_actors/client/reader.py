@@ -29,6 +29,16 @@ class Reader:
     def __init__(self, client: Client) -> None:
         self._client, self._store, self.vault = client, client.store, client.store.vault
 
+    @classmethod
+    def of(cls, registry: Registry | None = None) -> "Reader":
+        """For the app of `app.registry`, or in a step for that of its worker."""
+        client = context_for(registry)
+        if not isinstance(client, Client):
+            raise NotDurable(
+                "What this reads changes over time, so a handler must do it in a step."
+            )
+        return cls(client)
+
     @property
     def partitions(self) -> int:
         """How many the app has. With several, a message may arrive after its sender's commit."""
@@ -78,14 +88,6 @@ class Reader:
     async def live_workers(self) -> list[str]:
         """Their ids. In a step, they include its own worker's."""
         return [self._store.session, *await fleet.live_workers(self._store, patient=True)]
-
-
-def reader(registry: Registry | None = None) -> Reader:
-    """For the app of `app.registry`, or in a step for that of its worker."""
-    client = context_for(registry)
-    if not isinstance(client, Client):
-        raise NotDurable("What this reads changes over time, so a handler must do it in a step.")
-    return Reader(client)
 
 
 async def waiting_mail(store: Store, address: str, actor_log: ActorLog) -> AsyncIterator[Entry]:

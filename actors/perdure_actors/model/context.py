@@ -178,6 +178,19 @@ class HandlerContext(Context, Protocol):
         `finalizer` of that name, from `Hold.add_finalizer`, is sent in the same commit.
         """
 
+    async def sleep_until(self, deadline: int) -> None:
+        """Wait until this time, in milliseconds since 1970, whenever the timer is armed."""
+
+    def hold(
+        self, what: str, request: Any, release: Any, *args: object
+    ) -> AbstractAsyncContextManager[Any]:
+        """Send a system actor `request(ticket, *args)`, and give its answer to the block.
+
+        `release(ticket)` is sent exactly once: when the block or the wait is left, or by whatever
+        ends the run. If the run is resumed from inside the block, it asks anew. `what` is shown as
+        what the run waits for.
+        """
+
     def request_hold(self, identity: Any, address: str, prepare: Callable[[Hold], None]) -> Hold:
         """The general form of `hold`: ask the system actor at `address`, and then enter `held`.
 
@@ -211,15 +224,9 @@ class HandlerContext(Context, Protocol):
 
     # What the public functions of the same names go through.
 
-    def hold(
-        self, what: str, request: Target, release: Target, args: Any
-    ) -> AbstractAsyncContextManager[Any]: ...
-
     def tell(self, target: Target, args: Any) -> None: ...
 
     def answer(self, ticket: str, plain: Any) -> None: ...
-
-    async def sleep_until(self, deadline: int) -> None: ...
 
     async def wait_signal(self, name: str, codec: Codec) -> Any: ...
 

@@ -74,7 +74,7 @@ class Attempt(Protocol):
     def hold(
         self, what: str, request: Any, release: Any, *args: object
     ) -> AbstractAsyncContextManager[tuple[str, Any]]:
-        """What `lowlevel.hold` is for a handler. It gives the ticket and the answer."""
+        """What `HandlerContext.hold` is for a handler. It gives the ticket and the answer."""
 
     def tell(self, call: Any, *args: object) -> None:
         """Send a system actor a message with the next commit."""

@@ -90,9 +90,9 @@ class RunContext:
         return self.scope.made(call_step(self.scope, step, args, kwargs))
 
     def hold(
-        self, what: str, request: Target, release: Target, args: Any
+        self, what: str, request: Startable[..., Any], release: Startable[..., Any], *args: object
     ) -> AbstractAsyncContextManager[Any]:
-        return self.runs.hold(what, request, release, args)
+        return self.runs.hold(what, request.target, release.target, args)
 
     def request_hold(self, identity: Any, address: str, prepare: Callable[[Hold], None]) -> Hold:
         return self.runs.request_hold(identity, address, prepare)

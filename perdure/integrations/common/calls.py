@@ -5,20 +5,15 @@ import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from datetime import timedelta
 from functools import lru_cache
 from typing import Any, TypedDict, TypeVar
 
 from perdure.approvals.request import checked_terms, require_approval
 from perdure.approvals.types import Denied
-from perdure_actors.lowlevel import (
-    Duration,
-    NonRetryable,
-    StepLimit,
-    handler_context,
-    in_handler,
-    watched_copy,
-)
+from perdure_actors.lowlevel import NonRetryable, handler_context, in_handler, watched_copy
 from perdure_actors.public import ConfigError, NotDurable, Retry, Step, current_step
+from perdure_supervisor import Limit
 
 T = TypeVar("T")
 Body = Callable[[], Awaitable[Any]]
@@ -28,9 +23,9 @@ class StepOptions(TypedDict, total=False):
     """The options of `@step` that apply to a model request or a tool call."""
 
     retry: Retry | None
-    timeout: Duration | None
+    timeout: float | timedelta | None
     at_most_once: bool
-    limit: StepLimit | None
+    limit: Limit | None
 
 
 class ChangeLost(NotDurable, NonRetryable):
@@ -113,7 +108,7 @@ def lent(value: T, what: str, fix: str) -> Iterator[T]:
 class Approver:
     """Asks a person about tool calls, on the terms that the adapter was given."""
 
-    def __init__(self, timeout: Duration | None, scopes: Sequence[Any]) -> None:
+    def __init__(self, timeout: float | timedelta | None, scopes: Sequence[Any]) -> None:
         # Checked now, and not when a model first calls such a tool, which may be weeks later.
         self._terms = checked_terms(timeout, scopes)
 

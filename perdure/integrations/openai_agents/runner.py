@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from perdure.integrations.common.calls import Approver, StepOptions, checked
 from perdure.integrations.openai_agents.models import RecordedModel, RecordedProvider
 from perdure.integrations.openai_agents.scope import Scope, active, entered
 from perdure.integrations.openai_agents.tools import record_tool
-from perdure_actors.lowlevel import Duration, in_handler
+from perdure_actors.lowlevel import in_handler
 from perdure_actors.public import ConfigError
 
 
@@ -32,7 +33,7 @@ class DurableRunner:
         stream: bool = False,
         model_step: StepOptions | None = None,
         tool_step: StepOptions | None = None,
-        approval_timeout: Duration | None = None,
+        approval_timeout: float | timedelta | None = None,
         approval_scopes: Sequence[str] = ("once",),
     ) -> None:
         self._stream = stream

@@ -23,7 +23,7 @@ from perdure.integrations.common.retired import Retired
 from perdure.integrations.common.tool_calls import NOT_MADE
 from perdure.integrations.openai_agents.calls import OpenAICall
 from perdure.integrations.openai_agents.scope import Scope, active, entered
-from perdure_actors.lowlevel import codec_for, find_class, in_handler, module_of
+from perdure_actors.lowlevel import Codec, in_handler
 from perdure_actors.public import ConfigError, Unreadable, Unstorable
 
 ToolT = TypeVar("ToolT", FunctionTool, CustomTool)
@@ -189,14 +189,13 @@ def _dump(value: Any) -> dict[str, Any]:
 
 def _dump_data(value: Any) -> dict[str, Any]:
     with suppress(Unstorable):
-        return {"value": codec_for(Any).dump(value, _RESULT)}
+        return {"value": Codec.of(Any).dump(value, _RESULT)}
     kind = type(value)
     if kind is list:
         return {"items": [_dump_data(item) for item in value]}
-    name = [module_of(kind), kind.__qualname__]
-    if find_class(*name) is not kind:
+    if (name := Codec.class_name(kind)) is None:
         raise Unstorable
-    return {"class": name, "value": codec_for(kind).dump(value, _RESULT)}
+    return {"class": name, "value": Codec.of(kind).dump(value, _RESULT)}
 
 
 def _load(record: dict[str, Any]) -> Any:
@@ -204,9 +203,9 @@ def _load(record: dict[str, Any]) -> Any:
         return [_load(item) for item in record["items"]]
     if "class" not in record:
         return record["value"]
-    if (kind := find_class(*record["class"])) is None:
+    if (codec := Codec.of_class_name(record["class"])) is None:
         raise Unreadable(
             f"A tool returned a {'.'.join(record['class'])}, and the code no longer has that "
             "class. Restore it, and resume the run."
         )
-    return codec_for(kind).load(record["value"], _RESULT)
+    return codec.load(record["value"], _RESULT)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterable, Callable, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
@@ -43,7 +43,7 @@ from perdure.integrations.common.tool_calls import ASKED
 from perdure.integrations.pydantic_ai import replays as replays
 from perdure.integrations.pydantic_ai.calls import ask, close_calls, find_call, open_calls
 from perdure.integrations.pydantic_ai.steps import METADATA_KEY, Backend, charge, refuse_again
-from perdure_actors.lowlevel import Duration, handler_context, in_handler
+from perdure_actors.lowlevel import handler_context, in_handler
 from perdure_actors.public import current_step, patched
 
 
@@ -79,7 +79,7 @@ class Durability(durable.BaseDurabilityCapability[AgentDepsT]):
         stream: bool = False,
         model_step: StepOptions | None = None,
         tool_step: StepOptions | None = None,
-        approval_timeout: Duration | None = None,
+        approval_timeout: float | timedelta | None = None,
         approval_scopes: Sequence[str] = ("once",),
         models: Mapping[str, Model] | None = None,
         event_stream_handler: EventStreamHandler[AgentDepsT] | None = None,

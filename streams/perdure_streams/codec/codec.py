@@ -18,6 +18,7 @@ from typing import Any, get_origin
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_json
 
+from perdure_streams.codec.class_lookup import find_class, module_of
 from perdure_streams.codec.compare import Difference, difference, is_missing
 from perdure_streams.codec.expansion import check_expansion
 from perdure_streams.codec.fastpath import Copier, copier
@@ -61,6 +62,23 @@ class Codec:
         self.direct = SAFE if self._untyped else frozenset() if config else unchanged_types(schema)
         #: Whether a list is stored as its items are, with no rule about the whole.
         self.itemwise = self._untyped or (get_origin(annotation) or annotation) in (list, Sequence)
+
+    @staticmethod
+    def of(annotation: Any) -> "Codec":
+        """The codec of an annotation. It is cached, since making one is slow."""
+        return codec_for(annotation)
+
+    @staticmethod
+    def class_name(kind: type) -> list[str] | None:
+        """What to store so that `of_class_name` finds this class. None if no name reaches it."""
+        name = [module_of(kind), kind.__qualname__]
+        return name if find_class(*name) is kind else None
+
+    @staticmethod
+    def of_class_name(name: Sequence[str]) -> "Codec | None":
+        """The codec of that class, or None if this process lacks it. It imports nothing."""
+        kind = find_class(*name)
+        return None if kind is None else codec_for(kind)
 
     def dump(self, value: Any, what: str, *, lean: bool = False, checked: bool = False) -> Any:
         """A fresh plain tree. With `lean`, it leaves out the unset defaults of models.

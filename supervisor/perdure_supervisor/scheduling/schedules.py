@@ -3,11 +3,11 @@
 import logging
 import re
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 
 from pydantic import BaseModel
 
-from perdure_actors.lowlevel import handler_context, moment
+from perdure_actors.lowlevel import handler_context
 from perdure_supervisor.scheduling.cron import Cron
 from perdure_supervisor.scheduling.manifest import Schedule
 from perdure_supervisor.watching import cancel, phase_of
@@ -43,7 +43,7 @@ def scheduled_at() -> datetime | None:
     run = handler_context("scheduled_at()").info
     if "label" in run.options:
         tick = run.options["label"]
-        return None if tick is None else moment(tick)
+        return None if tick is None else datetime.fromtimestamp(tick / 1000, UTC)
     # Format 1 stored no labels, and has the tick only in the id.
     found = re.search(r"@(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ)$", run.id)
     return datetime.fromisoformat(found[1]) if found else None
@@ -103,11 +103,12 @@ class ScheduleState(BaseModel):
         return self.last_run if phase and not phase.finished else None
 
     def _start(self, tick: int) -> None:
-        id = f"{self.id}@{moment(tick):%Y-%m-%dT%H:%M:%SZ}"
+        id = f"{self.id}@{datetime.fromtimestamp(tick / 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
         self.last_tick, self.last_run = tick, self.schedule.call.tell(id, label=tick)
 
     def info(self) -> ScheduleInfo:
         schedule = self.schedule
+        last = self.last_tick
         return ScheduleInfo(
             id=self.id,
             call=schedule.call.name,
@@ -116,8 +117,8 @@ class ScheduleState(BaseModel):
             tz=schedule.tz,
             overlap=schedule.overlap,
             catch_up=schedule.catch_up,
-            next_tick=moment(self.next_tick),
-            last_tick=None if self.last_tick is None else moment(self.last_tick),
+            next_tick=datetime.fromtimestamp(self.next_tick / 1000, UTC),
+            last_tick=None if last is None else datetime.fromtimestamp(last / 1000, UTC),
             last_run=self.last_run,
         )
 

@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any, Generic, TypeVar
 
-from perdure_actors.lowlevel import Startable, handler_context, moment
+from perdure_actors.lowlevel import Startable, handler_context
 from perdure_actors.public import Deadlock, ResumeRefused, Run, RunCancelled, RunNotFound, Status
 from perdure_supervisor.supervision.policy import (
     Exit,
@@ -175,7 +176,7 @@ class ChildState:
             ended = (await self.run.status()).ended
         except RunNotFound:
             return False
-        return ended is None or ended <= moment(times[-1])
+        return ended is None or ended <= datetime.fromtimestamp(times[-1] / 1000, UTC)
 
     async def stop(self) -> None:
         """Cancel the run, by force once its grace is over, and wait until it has ended."""

@@ -7,12 +7,13 @@ their restart counts and any restart that was under way.
 import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from datetime import timedelta
 from itertools import count
 from typing import Any, ParamSpec, Self, TypeVar
 
 import anyio
 
-from perdure_actors.lowlevel import Duration, Startable, handler_context, seconds
+from perdure_actors.lowlevel import Startable, handler_context, seconds
 from perdure_actors.public import ConfigError, InvalidArguments
 from perdure_supervisor.supervision.child import Child
 from perdure_supervisor.supervision.children import ChildSet
@@ -54,13 +55,13 @@ class Supervisor:
         self,
         strategy: Strategy = "one_for_one",
         max_restarts: int = 3,
-        within: Duration | None = None,
-        backoff: Duration = 0.1,
+        within: float | timedelta | None = None,
+        backoff: float | timedelta = 0.1,
         restart: Restart = "resume",
         on_exhausted: OnExhausted = "raise",
         *,
-        max_backoff: Duration = 60.0,
-        grace: Duration | None = 30.0,
+        max_backoff: float | timedelta = 60.0,
+        grace: float | timedelta | None = 30.0,
         shutdown: Shutdown = "ordered",
     ) -> None:
         self._policy = Policy(
@@ -119,7 +120,9 @@ class Supervisor:
         """Start a transient child: one that is restarted if it fails."""
         return await self._spawn(call, (args, kwargs), "transient", self._grace)
 
-    def options(self, *, kind: Kind = "transient", grace: Duration | None = None) -> Spawner:
+    def options(
+        self, *, kind: Kind = "transient", grace: float | timedelta | None = None
+    ) -> Spawner:
         """Precedes `spawn`. A permanent child is always restarted, and a temporary one never."""
         check_choice("A child's kind", kind, Kind)
         return Spawner(self, kind, self._grace if grace is None else seconds(grace, "grace"))

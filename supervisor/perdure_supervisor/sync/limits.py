@@ -18,18 +18,12 @@ import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
+from datetime import timedelta
+from functools import partial
+from inspect import isasyncgenfunction, iscoroutinefunction
 from typing import Any
 
-from perdure_actors.lowlevel import (
-    Duration,
-    answer,
-    check_key,
-    milliseconds,
-    require_plain,
-    seconds,
-    system_actor,
-    tell,
-)
+from perdure_actors.lowlevel import answer, check_key, seconds, system_actor, tell
 from perdure_actors.public import (
     Attempt,
     ConfigError,
@@ -259,7 +253,7 @@ class Limit:
         name: str,
         concurrency: int | None = None,
         rate: float | None = None,
-        per: Duration = 1.0,
+        per: float | timedelta = 1.0,
         weight: float | Callable[..., float] | None = None,
     ) -> None:
         self.name = check_key("The name of a limit", name)
@@ -276,7 +270,11 @@ class Limit:
             raise ConfigError(
                 f"The limit {name} has a weight, which only a rate counts. Add rate=."
             )
-        require_plain(weight, f"The weight of the limit {name}")
+        if _is_async(weight):
+            raise ConfigError(
+                f"The weight of the limit {name} is async, and would never be awaited. "
+                "Make it a plain def."
+            )
         if not callable(self.weight):
             try:
                 self._weigh((), {})
@@ -311,7 +309,8 @@ class Limit:
     @asynccontextmanager
     async def around_step(self, attempt: Attempt) -> AsyncIterator[None]:
         permits, weight = self._permits, self._weigh(attempt.args, attempt.kwargs)
-        terms = (weight, self.concurrency, self.rate, milliseconds(self.per), list(_held.get()))
+        per_ms = math.ceil(round(self.per * 1000, 2))  # up, but not for the noise in a float
+        terms = (weight, self.concurrency, self.rate, per_ms, list(_held.get()))
         what = f"the limit {self.name}"
         async with attempt.hold(what, permits.request, permits.release, *terms) as (
             ticket,
@@ -342,6 +341,11 @@ class Limit:
                     timer.cancel()
                 if weight and not attempt.started:  # a budget refused it, or it was given up
                     attempt.tell(permits.unused, ticket)
+
+
+def _is_async(weight: object) -> bool:
+    fn = weight.func if isinstance(weight, partial) else weight
+    return any(iscoroutinefunction(f) or isasyncgenfunction(f) for f in (fn, type(fn).__call__))
 
 
 def _is_amount(value: object) -> bool:

@@ -7,7 +7,7 @@ else that a run may be waiting for, or any doubt, means that there is none yet.
 
 from collections.abc import Callable
 
-from perdure_actors.lowlevel import Reader, reader, run_of
+from perdure_actors.lowlevel import Reader, run_of
 from perdure_actors.public import PerdureError, Phase, step
 
 LOCK = "perdure.Lock"
@@ -21,7 +21,7 @@ class _NoDeadlock(Exception):
 async def deadlocked_waiters(name: str) -> list[str]:
     """The tickets in this lock's line that its holder cannot go on without."""
     try:
-        return await _Search(reader()).waiters(name)
+        return await _Search(Reader.of()).waiters(name)
     except (_NoDeadlock, PerdureError):  # to fail would lose the lock its next look
         return []
 

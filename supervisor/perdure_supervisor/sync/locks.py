@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from perdure_actors.lowlevel import answer, check_key, hold, run_of, system_actor, tell
+from perdure_actors.lowlevel import answer, check_key, handler_context, run_of, system_actor, tell
 from perdure_actors.public import Deadlock, handler
 from perdure_supervisor.alarms import Alarmed, clock
 from perdure_supervisor.sync.lock_deadlocks import LOCK, deadlocked_waiters
@@ -152,7 +152,8 @@ async def lock(name: str) -> AsyncIterator[None]:
             "Take it in one place only."
         )
     line, block = LockState.ref(name), _Block(name)
-    async with hold(f"the lock {name}", line.request, line.release, inside) as deadlock:
+    what = f"the lock {name}"
+    async with handler_context(what).hold(what, line.request, line.release, inside) as deadlock:
         if deadlock:
             raise Deadlock(deadlock)
         _blocks.set((*outer, block))
