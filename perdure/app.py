@@ -29,6 +29,7 @@ from perdure_actors.client.client import Client
 from perdure_actors.client.events import actor_events
 from perdure_actors.client.listing import Filter, listed_runs
 from perdure_actors.client.queries import state_step, stored_state
+from perdure_actors.client.reader import Reader
 from perdure_actors.durations import Duration, seconds
 from perdure_actors.errors import NotDurable
 from perdure_actors.model.context import context_for, in_handler
@@ -112,7 +113,7 @@ class App:
         self.worker_hooks: list[Callable[[Worker], Any]] = [
             lambda worker: retaining(worker, self.retention),
             self.processes.watch,
-            self._declarations.announced,
+            lambda worker: self._declarations.announced(Reader(worker.client), worker.store),
         ]
         refuse_unadapted_runs()
 

@@ -5,9 +5,9 @@ import inspect
 import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import partial
-from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar
+from typing import Any, Generic, NoReturn, ParamSpec, Protocol, Self, TypeVar
 from weakref import WeakSet
 
 import anyio
@@ -26,6 +26,12 @@ from perdure_streams.errors import ConfigError, InvalidArguments
 P = ParamSpec("P")
 R = TypeVar("R")
 A = TypeVar("A", bound=Actor)
+
+
+class Host(AbstractAsyncContextManager[object], Protocol):
+    """What the blocking client needs of its app. It forwards all other names as they come."""
+
+    async def state(self, cls: type[A], key: str, at: int | None = None) -> A: ...
 
 
 class _Forwarding:
@@ -77,8 +83,9 @@ class BlockingClient(_Forwarding):
     get_run: Callable[[str], BlockingRun[Any]]
     runs: Callable[..., Iterator[BlockingRun[Any]]]
 
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: Host) -> None:
         super().__init__(self, app)
+        self._app = app
         self._reset()
         _clients.add(self)
 
@@ -115,8 +122,7 @@ class BlockingClient(_Forwarding):
     send = spawn
 
     def state(self, cls: type[A], key: str, at: int | None = None) -> A:
-        state: A = self.call(self._subject.state, cls, key, at)
-        return state
+        return self.call(self._app.state, cls, key, at)
 
     def worker(self, *args: object, **kwargs: object) -> NoReturn:
         raise ConfigError(
@@ -168,7 +174,7 @@ class BlockingClient(_Forwarding):
             raise NotDurable("A handler must not block. Await the call itself, with no client.")
         with self._lock:
             if self._portal is None or self._portal.failed:
-                self._portal, self._users, self._kept = Portal(self._subject), 0, keep
+                self._portal, self._users, self._kept = Portal(self._app), 0, keep
             self._users += 1
             portal = self._portal
         try:

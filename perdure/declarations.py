@@ -1,16 +1,13 @@
 """The schedules and services that an app declares, and how its workers announce them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, Protocol
 from zoneinfo import ZoneInfo
 
-from perdure_actors.lowlevel import Codec, Reader, Startable, StoredCall, check_key
-from perdure_actors.model.definitions import Registry
+from perdure_actors.lowlevel import Codec, Reader, Registry, Startable, StoredCall, check_key
 from perdure_actors.public import ConfigError, PerdureError, Task
-from perdure_actors.worker.worker import Worker
-from perdure_streams.protocol.limits import KEY_BYTES
 from perdure_supervisor.scheduling.cron import Cron
 from perdure_supervisor.scheduling.manifest import (
     CatchUp,
@@ -25,8 +22,21 @@ from perdure_supervisor.supervision.policy import check_choice
 
 # A worker repeats what it declares, in case it was taken for dead or the server lost its data.
 REDECLARE_SECONDS = 30.0
-# What the id of a run adds to that of its schedule or service.
-SUFFIX_BYTES = 24
+# The id of a run adds up to 24 bytes to that of its schedule or service, and must fit in 1,024.
+ID_BYTES = 1000
+
+
+class Announcer(Protocol):
+    """What announcing needs of a worker's connection."""
+
+    #: The worker's id.
+    session: str
+
+    def complain(self, message: str) -> None:
+        """Log a warning that may recur."""
+
+    def keep_running(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run this in the background until the connection closes."""
 
 
 class Declarations:
@@ -69,11 +79,11 @@ class Declarations:
         self._manifest.services[id] = Service(call=stored, version=stamp)
 
     def _new_id(self, what: str, id: str, taken: dict[str, Any]) -> str:
-        if len(check_key(f"The id of a {what}", id).encode()) > KEY_BYTES - SUFFIX_BYTES:
-            raise ConfigError(f"Keep the id of a {what} to {KEY_BYTES - SUFFIX_BYTES:,} bytes.")
+        if len(check_key(f"The id of a {what}", id).encode()) > ID_BYTES:
+            raise ConfigError(f"Keep the id of a {what} to {ID_BYTES:,} bytes.")
         if id in taken:
             raise ConfigError(f"The app {self.name} already has a {what} {id}. Give this one id=.")
-        if self.registry.clients:
+        if self.registry.connected:
             raise ConfigError(
                 f"The app {self.name} is connected, and workers declare each {what} as they start. "
                 f"Declare the {what} {id} before the worker starts, beside its task."
@@ -81,13 +91,13 @@ class Declarations:
         return id
 
     @asynccontextmanager
-    async def announced(self, worker: Worker) -> AsyncIterator[None]:
-        manifest, store = self._manifest, worker.store
-        digest = store.vault.digest(Codec.of(Manifest).dump(manifest, "the schedules")).hex()
+    async def announced(self, source: Reader, worker: Announcer) -> AsyncIterator[None]:
+        manifest = self._manifest
+        digest = source.vault.digest(Codec.of(Manifest).dump(manifest, "the schedules")).hex()
         target = Scheduler.ref(KEY).declare.target
 
         async def declare() -> None:
-            await worker.client.send(target, (worker.id, digest, manifest), {})
+            await source.send(target, worker.session, digest, manifest)
 
         async def repeat() -> None:
             while True:
@@ -97,10 +107,10 @@ class Declarations:
 
         # That a worker declares nothing matters only if another has declared something.
         address = target.address or ""
-        if manifest != Manifest() or await Reader(worker.client).state(address):
+        if manifest != Manifest() or await source.state(address):
             try:
                 await declare()
             except PerdureError as error:  # with memory full, a worker must still start
                 worker.complain(f"Cannot declare the schedules and services yet: {error}")
-            store.keep_running(repeat)
+            worker.keep_running(repeat)
         yield

@@ -81,6 +81,10 @@ class Reader:
         """Call a system actor's handler in this app. Unlike the reads, it waits for a worker."""
         return await self._client.call(target, args, {})
 
+    async def send(self, target: Target, *args: object) -> None:
+        """Send a system actor's handler a message, and return once that is durable."""
+        await self._client.send(target, args, {})
+
     def entries(self, address: str, after: int, through: int = 0) -> AsyncIterator[Entry]:
         """A stretch of an actor's stream. Raises `HistoryTrimmed` if some of it is gone."""
         return reading.history(self._store, address, after, through)

@@ -111,6 +111,11 @@ class Registry:
         self._same_named = WeakSet(other for other in _registries if other.name == name)
         _registries.add(self)
 
+    @property
+    def connected(self) -> bool:
+        """Whether any event loop of this process is connected to the app's server."""
+        return bool(self.clients)
+
     def add(self, definition: Definition) -> None:
         if definition.name in self.definitions:
             raise ConfigError(
