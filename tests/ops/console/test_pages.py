@@ -1,6 +1,8 @@
+import asyncio
 import html
 import random
 import re
+from contextlib import suppress
 
 from perdure import Actor, Budget, current_step, emit, handler, require_approval, step, wait_signal
 from perdure.ops.console import actions, pages
@@ -91,6 +93,23 @@ async def test_a_run_shows_the_signals_that_it_left_unread(app, web):
         await run.signal("go")
         await run.result()
     assert "&lt;og&gt; (1)" in (await web.get("/run", params={"id": run.id})).text
+
+
+async def test_the_signal_form_suggests_only_what_the_run_still_waits_for(app, web):
+    @app.task
+    async def job() -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(wait_signal("early"), 0.01)
+        await asyncio.gather(wait_signal("late"), asyncio.sleep(3600))
+
+    async def waits_for_late():
+        return "late" in ((await run.status()).waiting_for or "")
+
+    async with app.worker():
+        run = await job.spawn()
+        await until(waits_for_late)
+    page = (await web.get("/run", params={"id": run.id})).text
+    assert '<datalist id="awaited"><option value="late"></datalist>' in page
 
 
 async def test_state_at_any_event(app, web):

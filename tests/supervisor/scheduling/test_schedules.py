@@ -54,6 +54,25 @@ def test_bad_declarations_are_refused(app):
         app.schedule(job, "@hourly")
 
 
+async def test_a_schedule_with_the_longest_id_starts_runs(app, log):
+    app = Deployment(app, log).app
+    seen = asyncio.Event()
+
+    @step
+    async def note() -> None:
+        seen.set()
+
+    @app.task
+    async def longest() -> None:
+        await note()
+
+    with pytest.raises(ConfigError, match="1,000 bytes"):
+        app.schedule(longest, SECONDLY, id="x" * 1001)
+    app.schedule(longest, SECONDLY, id="x" * 1000)
+    async with app.worker():
+        await until(seen.is_set)
+
+
 async def test_one_run_a_tick_across_workers_for_tasks_and_handlers(app, log):
     code = Deployment(app, log)
     app = code.app
