@@ -431,9 +431,9 @@ class Dispatcher:
             for entry in self.committer.actor_log.records.get(run, ())
         )
 
-    def _end_unrun(self, run: str, mail: int, sweep: str) -> None:
+    def _end_unrun(self, run: str, mail: int, how: str) -> None:
         write_end(self.committer.commit, run, mail, PHASE_CANCELLED)
-        self.committer.commit.cancel_children(run, sweep)
+        self.committer.commit.cancel_children(run, how)
 
     def _snapshot(self) -> bool:
         """Returns False if it has to wait for what is uncommitted."""
