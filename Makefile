@@ -58,6 +58,7 @@ server:
 
 tools: .venv/.has-dev
 	@bash scripts/install-tools.sh
+	@bash scripts/install-postgres.sh
 	@bash scripts/install-tlc.sh
 
 .venv/.has-%: pyproject.toml constraints.txt

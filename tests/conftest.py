@@ -11,7 +11,7 @@ import pytest
 
 from perdure import App
 from tests.support.processes import Fleet
-from tests.support.servers import RedisCluster, RedisServer
+from tests.support.servers import PostgresServer, RedisCluster, RedisServer
 
 SEAL_KEY = "the tests' seal key, which is no secret at all"
 
@@ -25,6 +25,20 @@ def anyio_backend():
 def server():
     with RedisCluster() if os.environ.get("PERDURE_TEST_CLUSTER") else RedisServer() as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """Shared. A test that kills or rolls back a server starts a `PostgresServer` of its own."""
+    with PostgresServer() as running:
+        yield running
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    url = postgres.create_database()
+    yield url
+    postgres.drop_database(url)
 
 
 @pytest.fixture
