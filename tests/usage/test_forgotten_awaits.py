@@ -1,7 +1,10 @@
 """A forgotten await. The run stops before it acts on what it never got, and says where."""
 
 import asyncio
+import gc
+import runpy
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -327,3 +330,138 @@ async def test_an_approval_that_one_run_forgot_fails_no_other(app, send, sent):
         await careless()
         await innocent()
     assert sent == ["mail"]
+
+
+MISTAKES = [
+    "allowed(\n)",
+    "alias = allowed; alias()",
+    "bound = partial(allowed); bound()",
+    "policy.allowed()",
+    "policy()",
+    "Policy().allowed()",
+    "wrapper()",
+    "name = 'allowed'; getattr(policy, name)()",
+    "checks = {1: allowed}; checks.get(1)()",
+    "match 1:\n        case 1 if allowed(): pass",
+    "renamed()",
+    "child.options(id='c')()",
+    "child.options(id='c').spawn()",
+    "Box.ref('a').put()",
+    "Box.ref('a').put.options(id='p')()",
+    "if (\n    policy\n    and allowed()\n): pass",
+    "while not allowed(): pass",
+    "assert allowed()",
+    "both = allowed() and policy",
+    "word = 'yes' if allowed() else 'no'",
+    "orders = [order for order in 'ab' if allowed()]",
+    "await send(f'{allowed()}')",
+    "await send('{ok}'.format(\n    ok=allowed(),\n))",
+    "ok = allowed(); await send(f'{ok!r}')",
+    "ok = allowed(); await send('%s %s' % (ok, 1))",
+    "ok = allowed(); await send('Is it? ' + str(ok))",
+    "ok: bool = policy.allowed()",
+    "ok = wrapper()",
+    "ok = renamed()",
+]
+
+
+async def test_each_way_to_write_the_mistake_is_caught(app, send, sent, tmp_path):
+    @step
+    def allowed() -> bool:
+        return False
+
+    @step(name="other")
+    async def renamed() -> None: ...
+
+    @app.task
+    async def child() -> None: ...
+
+    @app.actor
+    class Box(Actor):
+        @handler
+        async def put(self) -> None: ...
+
+    class Policy:
+        async def allowed(self) -> bool:
+            return False
+
+        __call__ = allowed
+
+    def wrapper():
+        return allowed()
+
+    names = {**locals(), "policy": Policy(), "partial": partial}
+    tasks = {}
+    for number, mistake in enumerate(MISTAKES):
+        path = tmp_path / f"careless{number}.py"
+        path.write_text(f"async def careless():\n    {mistake}\n    await send('refund')\n")
+        tasks[mistake] = app.task(name=path.stem)(runpy.run_path(path, names)["careless"])
+
+    missed = []
+    async with app.worker():
+        for mistake, task in tasks.items():
+            with suppress(NotDurable):
+                await task()
+                missed.append(mistake)
+    assert (missed, sent) == ([], [])
+
+
+async def test_calls_that_correct_code_drops_are_only_logged(app, send, sent, caplog):
+    def forget(calls):
+        return len([calls.pop()])
+
+    class Socket:
+        send = staticmethod(gc.collect)
+
+    @app.task
+    async def careful() -> None:
+        calls = [send("cleared"), send("forgotten"), send("popped")]
+        calls.pop()
+        forget(calls)
+        calls.clear()
+        cycle = [send("collected")]
+        cycle.append(cycle)
+        del cycle
+        Socket.send()
+        await send("last")
+
+    async with app.worker():
+        await careful()
+    assert sent == ["last"]
+    assert caplog.text.count("The handler careful: send() was called and never awaited") == 4
+
+
+async def test_a_call_may_be_awaited_by_way_of_another_name(app, send, sent):
+    @app.task
+    async def careful() -> None:
+        calls, shared = {"a": send("in a dict")}, None
+        found = calls.get("a")
+        enclosed = send("enclosed")
+        spare = send("closed")
+
+        async def prepare():
+            nonlocal shared
+            shared = send("shared")
+            await send("first")
+            await enclosed
+
+        if found:
+            await prepare()
+        spare.close()
+        await calls["a"]
+        await shared
+
+    async with app.worker():
+        await careful()
+    assert sent == ["first", "enclosed", "in a dict", "shared"]
+
+
+async def test_without_its_source_a_mistake_is_only_logged(app, send, sent, caplog):
+    names = {"send": send, "__name__": "typed_in"}
+    exec("async def careless():\n    send('lost')\n    await send('next')", names)
+    careless = app.task(names["careless"])
+
+    async with app.worker():
+        await careless()
+    assert sent == ["next"]
+    assert "send() was called and never awaited" in caplog.text

@@ -13,10 +13,10 @@ from typing import Any, Protocol
 from weakref import WeakSet
 
 from perdure_actors.arguments.signature import Signature
-from perdure_actors.model.bytecode import dead_ends
 from perdure_actors.model.hooks import Hooks
 from perdure_actors.model.options import DEFAULT_QUEUE, Options
 from perdure_actors.model.propagation import Propagation
+from perdure_actors.model.syntax import source_of
 from perdure_streams.codec.class_lookup import module_of
 from perdure_streams.errors import ConfigError
 from perdure_streams.protocol.ids import check_key
@@ -63,7 +63,7 @@ class Definition:
     def has_dead_ends(self) -> bool:
         """Whether it has a variable in which a call could be left unawaited for good."""
         code = _code_of(self)
-        return code is not None and bool(dead_ends(code))
+        return bool(code and source_of(code, self.fn.__module__).kept.get(code.co_firstlineno))
 
     @property
     def system(self) -> bool:

@@ -18,6 +18,7 @@ from perdure_actors.model.status import moment
 from perdure_actors.model.waiting import signal_wait
 from perdure_actors.replay.live_state import LiveState
 from perdure_actors.replay.messenger import Messenger
+from perdure_actors.replay.sandbox import unawaited
 from perdure_actors.replay.scope import Scope
 from perdure_actors.replay.step_calls import call_step, effect_digest
 from perdure_streams.codec.codec import Codec, codec_for
@@ -87,7 +88,11 @@ class RunContext:
         variable.set(value)
 
     def step(self, step: Step[..., Any], args: Any, kwargs: Any) -> Coroutine[Any, Any, Any]:
-        return self.scope.made(call_step(self.scope, step, args, kwargs))
+        scope = self.scope
+        if scope.maybe_forgotten:
+            unawaited.check_variables(self.replay.loop)
+        scope.maybe_forgotten += 1
+        return call_step(scope, step, args, kwargs)
 
     def hold(
         self, what: str, request: Startable[..., Any], release: Startable[..., Any], *args: object

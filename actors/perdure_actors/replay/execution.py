@@ -1,6 +1,7 @@
 """One run's turn in its actor: starting its handler, and writing how it ends."""
 
 import asyncio
+from collections.abc import Coroutine
 from typing import Any
 
 from perdure_actors.model import propagation
@@ -286,12 +287,12 @@ def _explained(error: BaseException) -> BaseException:
         better = RuntimeError(f"The handler raised {type(error).__name__}, and was not cancelled.")
         better.__cause__ = error
         return better
-    # Python says these only in words, which an error of the user's may share. So they get a note.
+    # Python says this only in words, which an error of the user's may share. So it gets a note.
     if type(error) is RuntimeError and str(error).endswith(_FOREIGN_LOOP):
         error.add_note(
             "perdure: the handler awaited something that belongs to another event loop, such as "
             "a client made outside the handler. Use it in a step."
         )
-    elif type(error) in (AttributeError, TypeError) and "'coroutine'" in str(error):
+    elif isinstance(error, AttributeError) and isinstance(error.obj, Coroutine):
         error.add_note("perdure: a call's result is a coroutine until you put `await` before it.")
     return error

@@ -11,6 +11,7 @@ from perdure_actors.model.definitions import Target
 from perdure_actors.model.messages import message_command, refusal, run_id_for
 from perdure_actors.replay import journal as verbs
 from perdure_actors.replay.call import Call
+from perdure_actors.replay.sandbox import unawaited
 from perdure_actors.replay.sandbox.loop import Timer
 from perdure_actors.replay.scope import Scope
 from perdure_streams.codec.codec import Codec
@@ -122,7 +123,8 @@ class Messenger:
         return record.subject if record and "id" not in target.options else ""
 
     def _message(self, target: Target, args: Any, kwargs: Any, verb: str) -> tuple[Call, str]:
-        self._scope.look_for_forgotten_calls()
+        if self._scope.maybe_forgotten:
+            unawaited.check_variables(self.replay.loop)
         definition, me = target.definition, self.info
         plain = definition.signature.dump(args, kwargs)
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NoReturn, TypeVar
-from weakref import ref
+from typing import Any, NoReturn
 
 from perdure_actors.arguments.list_cache import ListCache
 from perdure_actors.arguments.signature import Signature
@@ -13,13 +12,10 @@ from perdure_actors.model.origins import variant_of
 from perdure_actors.replay.call import Call
 from perdure_actors.replay.core import Replay
 from perdure_actors.replay.divergence import changed_default
-from perdure_actors.replay.sandbox import unawaited
 from perdure_streams.protocol import commands
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.vault import Vault
-
-C = TypeVar("C")
 
 
 class Scope:
@@ -40,8 +36,9 @@ class Scope:
         #: The values that steps get in place of those that the handler has set.
         self.for_steps: dict[ContextVar[Any], Any] = {}
         self.list_cache = ListCache()
-        self._wary = definition.has_dead_ends
-        self._last_made: ref[Any] | None = None
+        #: Reasons to look for a forgotten `await` at each call, which is slow: one for each step
+        #: that is called and not yet awaited, and one if the handler's own source allows for it.
+        self.maybe_forgotten = int(definition.has_dead_ends)
 
     def unique(self, key: str) -> str:
         """The same for this key on every replay and resume, and for nothing else."""
@@ -49,17 +46,6 @@ class Scope:
 
     def ticket(self, key: str) -> str:
         return commands.reply_address(self._incarnation, self.info.mail, key, self.info.id)
-
-    def made(self, call: C) -> C:
-        """A step has been called, and is presumably about to be awaited."""
-        self.look_for_forgotten_calls()
-        self._last_made = ref(call)
-        return call
-
-    def look_for_forgotten_calls(self) -> None:
-        # Looking is slow, and there is seldom anything to find.
-        if self._wary or (self._last_made is not None and self._last_made() is not None):
-            unawaited.check_variables(self.replay.loop)
 
     def passed_defaults(
         self, signature: Signature, plain: Any, args: Any, kwargs: Any

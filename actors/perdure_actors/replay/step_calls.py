@@ -8,7 +8,6 @@ from perdure_actors.api.steps import Step
 from perdure_actors.arguments.callables import plain_result
 from perdure_actors.model.origins import variant_of
 from perdure_actors.replay.matching import Shared
-from perdure_actors.replay.sandbox import unawaited
 from perdure_actors.replay.scope import Scope
 from perdure_streams.codec.codec import flatten
 from perdure_streams.codec.exceptions import load_exception
@@ -18,6 +17,7 @@ from perdure_streams.protocol.entries import Entry
 
 
 async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) -> Any:
+    scope.maybe_forgotten -= 1
     replay, vault, signature = scope.replay, scope.vault, step.signature
     if step.identity is None:
         plain = signature.dump(args, kwargs, scope.list_cache)
@@ -47,8 +47,6 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
             call.passed = scope.passed_defaults(signature, plain, args, kwargs)
         call.shown = vault.sanitizer.preview(plain)
         call.payload = signature.copy(args, kwargs) if step.identity else signature.load(plain)
-        if unawaited.COROUTINE in call.shown:
-            unawaited.refuse_as_text(replay.loop, call.shown, step.name)
         if replay.unclaimed:
             call.former = passed_over or scope.renamed(call, lambda name: [name, identity])
     try:

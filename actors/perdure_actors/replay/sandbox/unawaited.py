@@ -1,13 +1,23 @@
-"""Catches a forgotten `await` before the handler acts on what it never got."""
+"""Catches a forgotten `await` before the handler acts on what it never got.
 
+There is one rule: a coroutine that has not started fails the run if the source shows that the call
+which made it can never be awaited. It is applied when Python frees such a coroutine, and to those
+in the handler's variables when it makes another call. Any other that is freed is only logged,
+because correct code drops coroutines too, as when it is cancelled.
+
+An approval has a stricter guard, `prerequisite`, which holds however the call is kept.
+"""
+
+import ast
+import gc
 import inspect
 import logging
 import sys
 import warnings
 from asyncio import events
 from collections.abc import Awaitable, Callable, Coroutine
+from enum import Enum
 from functools import partial
-from traceback import walk_stack
 from types import FrameType
 from typing import Any, TypeVar
 from weakref import ref
@@ -15,7 +25,7 @@ from weakref import ref
 from perdure_actors.api.steps import Step, running_step
 from perdure_actors.api.tasks import Startable
 from perdure_actors.errors import NotDurable
-from perdure_actors.model.bytecode import dead_ends, is_using_up_a_result
+from perdure_actors.model.syntax import source_of
 from perdure_actors.replay.call import Call
 from perdure_actors.replay.sandbox.blocking import LOOP_MODULE, Guarded, handler_name
 
@@ -23,8 +33,6 @@ log = logging.getLogger("perdure")
 
 T = TypeVar("T")
 
-#: How a coroutine looks once it has been put in a string.
-COROUTINE = "<coroutine object "
 _IN_PLACE = "Call it where you await it: nothing else is started while it waits to be awaited."
 
 
@@ -62,14 +70,71 @@ def check_prerequisites(loop: Guarded) -> None:
 
 def check_variables(loop: Guarded) -> None:
     """Fail the run if the handler holds a call in a variable that its code can never await."""
-    for frame, line in walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__") == LOOP_MODULE:
-            return
-        for name in dead_ends(frame.f_code):
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and (module := frame.f_globals.get("__name__")) != LOOP_MODULE:
+        code = frame.f_code
+        for name, call in source_of(code, module).kept.get(code.co_firstlineno, ()):
             value = frame.f_locals.get(name)
-            if inspect.iscoroutine(value) and _is_unstarted(value):
-                place = f"It is in the variable {name} at {frame.f_code.co_filename}, line {line}."
+            if inspect.iscoroutine(value) and _is_unstarted(value) and _made(call, value, frame):
+                place = f"It is in the variable {name} at {code.co_filename}, line {call.lineno}."
                 _fail(loop, f"{_advice(_name_of(value))} {place}")
+        frame = frame.f_back
+
+
+def _is_used_up_by(frame: FrameType, coroutine: Any) -> bool:
+    """Whether the frame's current line made the coroutine, only to discard, test or format it."""
+    if gc.is_finalized(coroutine):  # the garbage collector is freeing it, at an arbitrary line
+        return False
+    source = source_of(frame.f_code, frame.f_globals.get("__name__"))
+    return any(_made(call, coroutine, frame) for call in source.used_up.get(frame.f_lineno, ()))
+
+
+def _made(call: ast.Call, coroutine: Any, frame: FrameType) -> bool:
+    """Whether the call makes coroutines. `calls.get(key)` only finds one, and `clear` drops one."""
+    callee = inspect.unwrap(_value_of(call.func, frame), stop=_is_async)
+    if _is_async(callee):
+        return True
+    if not callable(callee):  # as in `Box.ref(key).put()`, where only the name can tell
+        return _names(call, coroutine)
+    if code := getattr(callee, "__code__", None):
+        returned = source_of(code, callee.__module__).returned.get(code.co_firstlineno, ())
+        return any(_names(inner, coroutine) for inner in returned)
+    return False
+
+
+def _value_of(node: ast.expr, frame: FrameType) -> Any:
+    """The expression's value, or None if it would take running the user's code to find it."""
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return (frame.f_builtins | frame.f_globals | dict(frame.f_locals)).get(name)
+        case ast.Attribute(owner, name):
+            return inspect.getattr_static(_value_of(owner, frame), name, None)
+        case ast.Call(ast.Name("getattr"), [owner, key, *_]):
+            if isinstance(attribute := _value_of(key, frame), str):
+                return inspect.getattr_static(_value_of(owner, frame), attribute, None)
+        case ast.Subscript(owner, key) | ast.Call(ast.Attribute(owner, "get"), [key, *_]):
+            table, index = _value_of(owner, frame), _value_of(key, frame)
+            if type(table) is dict and isinstance(index, str | int | Enum):
+                return table.get(index)
+    return None
+
+
+def _is_async(callee: Any) -> bool:
+    return any(map(inspect.iscoroutinefunction, (callee, type(callee).__call__)))
+
+
+def _names(call: ast.Call, coroutine: Any) -> bool:
+    """Whether what is called is written with the name of the coroutine's function."""
+    names = [coroutine.__qualname__.rpartition(".")[2]]
+    for owner in coroutine.cr_frame.f_locals.values():
+        if isinstance(owner, Startable | Step):
+            names.append(getattr(getattr(owner, "fn", None), "__name__", ""))
+    callee = call.func
+    if isinstance(callee, ast.Call) and isinstance(callee.func, ast.Attribute):
+        callee = callee.func.value  # as in `task.options(id=key)()`
+    return ast.unparse(callee).rpartition(".")[2] in names
 
 
 def _is_unstarted(coroutine: Any) -> bool:
@@ -79,16 +144,6 @@ def _is_unstarted(coroutine: Any) -> bool:
 def _name_of(coroutine: Any) -> str:
     owner = coroutine.cr_frame.f_locals.get("self")
     return owner.target.definition.name if isinstance(owner, Startable) else coroutine.__qualname__
-
-
-def refuse_as_text(loop: Guarded, shown: str, step: str) -> None:
-    """Fail the run if a step's arguments have one of perdure's calls where its result should be."""
-    # A user's text may look like one, so it must be a coroutine that the handler really holds.
-    for frame, _ in walk_stack(sys._getframe()):
-        for value in filter(inspect.iscoroutine, frame.f_locals.values()):
-            if repr(value) in shown:
-                advice = _advice(value.__qualname__)
-                _fail(loop, f"{advice} Its coroutine is in the text given to {step}.")
 
 
 def report_left_behind(handler: str, steps: list[Call]) -> None:
@@ -107,7 +162,7 @@ def _never_awaited(warn: Any, coroutine: Any) -> None:
     advice = _advice(_name_of(coroutine))
     if not isinstance(loop, Guarded):
         if isinstance(coroutine.cr_frame.f_locals.get("self"), Startable | Step):
-            _dropped_outside_a_handler(advice, loop is None, sys._getframe(1))
+            _dropped_outside_a_handler(coroutine, advice, loop is None, sys._getframe(1))
         if coroutine.cr_origin is not None:
             warn(coroutine)  # it says where the coroutine was made
         else:  # Python's own would blame this line
@@ -116,21 +171,20 @@ def _never_awaited(warn: Any, coroutine: Any) -> None:
     elif not loop.closed:
         frame = sys._getframe(1)
         # The collector may free one run's prerequisite while another's code is running.
-        if is_using_up_a_result(frame) or coroutine.cr_frame.f_locals.get("made_in") is loop:
+        if coroutine.cr_frame.f_locals.get("made_in") is loop or _is_used_up_by(frame, coroutine):
             advice += f" The call is at {frame.f_code.co_filename}, line {frame.f_lineno}."
             log.error("%s fails: %s", handler_name(), advice)
             _fail(loop, advice)  # nothing can be raised from here
         else:
-            # Not sure enough to fail the run: correct code drops coroutines when it is cancelled.
             log.error("%s: %s", handler_name(), advice)
 
 
-def _dropped_outside_a_handler(advice: str, blocking: bool, frame: FrameType) -> None:
+def _dropped_outside_a_handler(call: Any, advice: str, blocking: bool, frame: FrameType) -> None:
     step = running_step.get()
     if step is not None and blocking:
         advice += " A plain def step cannot await, so make that call from the handler."
     log.error("%s", advice)
-    if step is not None and is_using_up_a_result(frame):
+    if step is not None and _is_used_up_by(frame, call):
         step.fault = NotDurable(advice)
 
 
