@@ -4,10 +4,10 @@
 (* number of relays may be at work at once.                                  *)
 EXTENDS Naturals, Sequences
 
-CONSTANTS Relays, Letters, Page, Crashes, Broken
+CONSTANTS Relays, Commands, Page, Crashes, Broken
 
 VARIABLES
-    sent,       \* how many commands (Letters, here) have been committed; each is its own number
+    sent,       \* how many commands have been committed; each is its own number
     outbox,
     received,   \* the destination's last number
     delivered,  \* the commands that it has carried out
@@ -16,7 +16,7 @@ VARIABLES
 
 vars == <<sent, outbox, received, delivered, relay, crashes>>
 Asleep == [awake |-> FALSE, page |-> <<>>, through |-> 0]
-After(letters, n) == SelectSeq(letters, LAMBDA letter : letter > n)
+After(commands, n) == SelectSeq(commands, LAMBDA command : command > n)
 
 Init ==
     /\ sent = 0 /\ outbox = <<>> /\ received = 0 /\ delivered = <<>>
@@ -24,7 +24,7 @@ Init ==
 
 \* commands.lua, post_commands, in the sender's commit. The reply wakes the sender's own relay.
 Post(r) ==
-    /\ sent < Letters /\ sent' = sent + 1 /\ outbox' = Append(outbox, sent + 1)
+    /\ sent < Commands /\ sent' = sent + 1 /\ outbox' = Append(outbox, sent + 1)
     /\ relay' = [relay EXCEPT ![r].awake = TRUE]
     /\ UNCHANGED <<received, delivered, crashes>>
 
@@ -47,10 +47,10 @@ Fetch(r) ==
 \* writes.accept
 Accept(r) ==
     /\ relay[r].page # <<>>
-    /\ LET letter == Head(relay[r].page)
-       IN IF letter <= received /\ Broken # "NoLetterNumbers"
+    /\ LET command == Head(relay[r].page)
+       IN IF command <= received /\ Broken # "NoCommandNumbers"
           THEN UNCHANGED <<received, delivered>>
-          ELSE received' = letter /\ delivered' = Append(delivered, letter)
+          ELSE received' = command /\ delivered' = Append(delivered, command)
     /\ relay' = [relay EXCEPT ![r].page = Tail(@)]
     /\ UNCHANGED <<sent, outbox, crashes>>
 
@@ -63,5 +63,5 @@ Spec == Init /\ [][Progress \/ \E r \in Relays : Crash(r)]_vars /\ WF_vars(Progr
 
 OnceAndInOrder == \A i \in DOMAIN delivered : delivered[i] = i
 NothingLost == \A n \in Len(delivered) + 1 .. sent : \E i \in DOMAIN outbox : outbox[i] = n
-AllArrive == <>[](Len(delivered) = Letters /\ outbox = <<>>)
+AllArrive == <>[](Len(delivered) = Commands /\ outbox = <<>>)
 =============================================================================

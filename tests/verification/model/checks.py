@@ -20,7 +20,7 @@ def actor(program, faults):
 
 
 CALLS = Model("Calls", "Calls = 3 Breaks = 3")
-OUTBOX = Model("Outbox", "Relays = {r1, r2} Letters = 4 Page = 2 Crashes = 2")
+OUTBOX = Model("Outbox", "Relays = {r1, r2} Commands = 4 Page = 2 Crashes = 2")
 
 
 class Check(NamedTuple):
@@ -69,7 +69,7 @@ BROKEN = (
     Check(CALLS, "OnceAndInOrder", "LateCallsRun"),
     Check(CALLS, "RepliesAreTrue", "ResendLeavesNoMark"),
     Check(CALLS, "AllAnswered", "RepeatsAreIgnored"),
-    Check(OUTBOX, "OnceAndInOrder", "NoLetterNumbers"),
+    Check(OUTBOX, "OnceAndInOrder", "NoCommandNumbers"),
     Check(OUTBOX, "NothingLost", "RemoveAtFetch"),
     Check(OUTBOX, "AllArrive", "PollIgnoresOutbox"),
 )
