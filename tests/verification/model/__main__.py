@@ -13,21 +13,19 @@ def must_hold(check, brief=True):
     verdict = check.run(brief)
     if not verdict.holds:
         sys.exit(f"{verdict.output}\nFAILED: {check}")
-    print(f"holds in {verdict.states:,} distinct states  {check}", flush=True)
+    return f"holds in {verdict.states:,} distinct states  {check}"
 
 
-def must_fail(check, show):
+def must_fail(check, show=False):
     verdict = check.run()
     if verdict.holds:
         sys.exit(f"FAILED: there is no counterexample to {check}")
-    print(f"counterexample of {verdict.steps} states  {check}", flush=True)
-    if show:
-        print(verdict.output)
+    return verdict.output if show else f"counterexample of {verdict.steps} states  {check}"
 
 
 parser = argparse.ArgumentParser(prog="python -m tests.verification.model", description=__doc__)
 only = parser.add_mutually_exclusive_group()
-only.add_argument("--large", action="store_true", help="only the large configuration")
+only.add_argument("--large", action="store_true", help="only the large configurations")
 only.add_argument("--traces", action="store_true", help="only the traces of real workers")
 only.add_argument(
     "--show",
@@ -38,16 +36,16 @@ only.add_argument(
 options = parser.parse_args()
 
 if options.large:
-    must_hold(LARGE, brief=False)
+    for check in LARGE:
+        print(must_hold(check, brief=False), flush=True)
 elif options.show:
-    must_fail(named[options.show], show=True)
+    print(must_fail(named[options.show], show=True))
 else:
     # Recording is mostly waiting for leases to lapse, so TLC works meanwhile.
-    with ThreadPoolExecutor() as pool:
-        recording = pool.submit(record)
+    with ThreadPoolExecutor() as recorder, ThreadPoolExecutor(2) as checkers:
+        recording = recorder.submit(record)
         if not options.traces:
-            for check in SOUND:
-                must_hold(check)
-            for check in BROKEN + LIMITS:
-                must_fail(check, show=False)
+            for judge, checks in ((must_hold, SOUND), (must_fail, BROKEN + LIMITS)):
+                for line in checkers.map(judge, checks):
+                    print(line, flush=True)
     check_traces(recording.result())

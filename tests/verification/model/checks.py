@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from tests.verification.model.tlc import tlc
 
-INVARIANTS = {"NoLostWakeUp", "OnceAndInOrder", "RepliesAreTrue", "NothingLost"}
+HISTORY = "NothingLost ReadsAreTrue StartedOnce DeletedForGood"
+INVARIANTS = {"NoLostWakeUp", "OnceAndInOrder", "RepliesAreTrue", *HISTORY.split()}
 SAFETY = "OneWriter NoRerun AtMostOnce CommittedFirst HandledOnce NoLostWakeUp"
 
 
@@ -19,8 +20,22 @@ def actor(program, faults):
     )
 
 
+def history(kind, acts, budget, turns):
+    quoted = ", ".join(f'"{act}"' for act in acts.split())
+    return Model(
+        "History", f'Kind = "{kind}" Acts = {{{quoted}}} Budget = {budget} Turns = {turns}'
+    )
+
+
 CALLS = Model("Calls", "Calls = 3 Breaks = 3")
 OUTBOX = Model("Outbox", "Relays = {r1, r2} Commands = 4 Page = 2 Crashes = 2")
+STREAM = history("absent", "append delete read", budget=3, turns=2)
+TASK = history("given", "send resume erase read", budget=3, turns=2)
+TASK_REMADE = history("given", "send erase", budget=4, turns=3)
+MESSAGE = history("message", "resume delete read", budget=2, turns=2)
+TREE = history("child", "resume", budget=2, turns=3)
+TREE_ERASED = history("child", "resume erase", budget=2, turns=2)
+ROLLBACK = history("given", "append send rollback read", budget=2, turns=2)
 
 
 class Check(NamedTuple):
@@ -47,9 +62,18 @@ SOUND = (
     Check(actor("Everything", 0), f"{SAFETY} Finishes"),
     Check(CALLS, "OnceAndInOrder RepliesAreTrue AllAnswered"),
     Check(OUTBOX, "OnceAndInOrder NothingLost AllArrive"),
+    *(
+        Check(model, HISTORY)
+        for model in (STREAM, TASK, TASK_REMADE, MESSAGE, TREE, TREE_ERASED, ROLLBACK)
+    ),
 )
 
-LARGE = Check(actor("Everything", 1), SAFETY)
+LARGE = (
+    Check(actor("Everything", 1), SAFETY),
+    Check(history("absent", "append delete read", budget=3, turns=3), HISTORY),
+    Check(history("message", "resume delete read", budget=3, turns=3), HISTORY),
+    Check(history("child", "resume erase", budget=2, turns=3), HISTORY),
+)
 
 # Each is given only the property that it is meant to break, so no other can stand in for it.
 BROKEN = (
@@ -72,6 +96,34 @@ BROKEN = (
     Check(OUTBOX, "OnceAndInOrder", "NoCommandNumbers"),
     Check(OUTBOX, "NothingLost", "RemoveAtFetch"),
     Check(OUTBOX, "AllArrive", "PollIgnoresOutbox"),
+    Check(STREAM, "NothingLost", "TrimBeforeWrite"),
+    Check(STREAM, "NothingLost", "TrimAll"),
+    Check(STREAM, "NothingLost", "TrimIgnoresIncarnation"),
+    Check(TASK, "NothingLost", "NoMovingCheck"),
+    Check(TASK, "NothingLost", "NoToken"),
+    Check(TASK, "NothingLost", "OrdersLast"),
+    Check(TASK_REMADE, "NothingLost", "AnyTurnTrims"),
+    Check(TASK_REMADE, "NothingLost", "MoveBeforeOrders"),
+    Check(TREE, "NothingLost", "LetGoDropsDeferred"),
+    Check(ROLLBACK, "NothingLost", "WriteIgnoresRollback"),
+    Check(ROLLBACK, "NothingLost", "StoredGoesBack"),
+    Check(MESSAGE, "ReadsAreTrue", "NoRecordMeansNoRun"),
+    Check(TASK, "ReadsAreTrue", "ReaderIgnoresOrders"),
+    Check(STREAM, "ReadsAreTrue", "ReaderIgnoresMark"),
+    Check(STREAM, "ReadsAreTrue", "ReaderIgnoresIncarnation"),
+    Check(ROLLBACK, "ReadsAreTrue", "ReaderIgnoresRollback"),
+    Check(TASK, "StartedOnce", "NoStub"),
+    Check(TREE, "StartedOnce", "NoKeep"),
+    Check(TREE, "StartedOnce", "UnorderedOutbox"),
+    Check(TREE, "StartedOnce", "RestoreForgetsHeld"),
+    Check(ROLLBACK, "StartedOnce", "LoadIgnoresRollback"),
+    Check(TASK, "DeletedForGood", "NoTurnFence"),
+    Check(TASK, "DeletedForGood", "FiledAtEnd"),
+    Check(TASK, "DeletedForGood", "RestoreForgetsFiled"),
+    Check(TASK, "DeletedForGood", "CommandIgnoresOrders"),
+    Check(TASK_REMADE, "DeletedForGood", "OrdersByCount"),
+    Check(TREE_ERASED, "DeletedForGood", "KeepIgnoresOrders"),
+    Check(MESSAGE, "DeletedForGood", "RestoreIgnoresActor"),
 )
 
 # What docs/guarantees.md says is not promised. The protocol as it is must violate each.
