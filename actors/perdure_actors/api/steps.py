@@ -91,6 +91,12 @@ def current_step() -> StepInfo:
 class Step(CoroutineFunction, Generic[P, R]):
     """A function that `@step` has marked, with its options."""
 
+    # `update_wrapper` fills the dict, which would slow every access to these.
+    __slots__ = (
+        "at_most_once", "constants", "effect", "fn", "identity", "is_async", "limit", "name",
+        "origin", "retry", "signature", "stored_origin", "subject", "timeout", "what",
+    )  # fmt: skip
+
     def __init__(
         self,
         fn: Callable[P, Any],

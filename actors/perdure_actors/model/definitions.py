@@ -65,7 +65,7 @@ class Definition:
         code = _code_of(self)
         return bool(code and source_of(code, self.fn.__module__).kept.get(code.co_firstlineno))
 
-    @property
+    @cached_property
     def system(self) -> bool:
         """Whether it belongs to a system actor, whose runs are not listed or kept."""
         return self.registry is None and self.actor is not None

@@ -98,7 +98,7 @@ class ActorLog:
     def _collect(self, entry: Entry) -> bool:
         if entry.seq <= self.mail_through:
             return True
-        if isinstance(entry, kinds.MAIL):
+        if type(entry) in _MAIL:
             if len(self.mailbox) >= MAILBOX_ENTRIES or self._mail_bytes > MAILBOX_BYTES:
                 return False
             self.mailbox.append(entry)
@@ -132,7 +132,7 @@ class ActorLog:
         return Journal(entries[seq] for seq in sorted(entries))
 
     def _fold(self, entry: Entry) -> None:
-        if isinstance(entry, kinds.End):
+        if type(entry) is kinds.End:
             self._end(entry)
         elif isinstance(entry, kinds.Continue):
             self._close(entry.mail)

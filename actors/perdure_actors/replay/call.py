@@ -12,19 +12,6 @@ from perdure_streams.protocol.entries import Entry
 class Call:
     """One call that a handler has made: of a step, another run, a timer or the like."""
 
-    # What few calls have is left to the class, since making a call is on the hot path.
-    #: A step's origin as it is stored, and the digest of its effect if it has one of its own.
-    origin: list[Any] | None = None
-    effect = ""
-    #: The handler's context variables at a step's call, until that is over: they refer to the run.
-    variables: Any = None
-    #: Digests of the arguments that were passed although they equal their defaults.
-    passed: dict[str, str] | None = None
-    #: Once a step has been cancelled: the call that records that it has stopped.
-    stop: "Stop | None" = None
-    #: For the release of a hold: the call that asked for the hold.
-    releases: "Call | None" = None
-
     def __init__(self, key: str, name: str, index: int) -> None:
         self.key, self.name, self.index = key, name, index
         self.recorded = self.cancelled = self.adopted = self.starts_run = False
@@ -44,6 +31,17 @@ class Call:
         self.about = ""
         #: A record under another name, or of another function, that it may well be the call of.
         self.former: Entry | None = None
+        #: A step's origin as it is stored, and the digest of its effect if it has one of its own.
+        self.origin: list[Any] | None = None
+        self.effect = ""
+        #: The handler's context variables at a step's call, until it ends: they refer to the run.
+        self.variables: Any = None
+        #: Digests of the arguments that were passed although they equal their defaults.
+        self.passed: dict[str, str] | None = None
+        #: Once a step has been cancelled: the call that records that it has stopped.
+        self.stop: Stop | None = None
+        #: For the release of a hold: the call that asked for the hold.
+        self.releases: Call | None = None
 
     @property
     def acts(self) -> bool:

@@ -42,12 +42,16 @@ class RunContext:
     in_handler = True
 
     def __init__(self, scope: Scope, live_state: LiveState | None) -> None:
-        self.scope, self.runs, self.live_state = scope, Messenger(scope), live_state
+        self.scope, self.live_state = scope, live_state
         self.registry, self.vault, self.definition = scope.registry, scope.vault, scope.definition
         self.info, self.replay = scope.info, scope.replay
         #: How often the handler has called `commit()`.
         self.commits = 0
         self._kept: dict[str, Any] = {}
+
+    @property
+    def runs(self) -> Messenger:
+        return Messenger(self.scope)
 
     @property
     def replaying(self) -> bool:

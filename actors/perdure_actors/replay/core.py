@@ -49,6 +49,8 @@ ISSUED_AT_ONCE = 64
 # blocks. Later calls wait for ever, or a loop that swallows the refusals would never yield.
 REFUSALS = 256
 
+_is_done = asyncio.Future.done
+
 
 class _StepFuture(asyncio.Future[Entry]):
     """Like a task, it passes a cancel on, and is done only when the step has stopped."""
@@ -58,18 +60,27 @@ class _StepFuture(asyncio.Future[Entry]):
 
     def cancel(self, msg: Any = None) -> bool:
         loop: Any = self.get_loop()
-        if super().done() or loop.closed:
+        if _is_done(self) or loop.closed:
             return super().cancel(msg)
         loop.replay.stop(self.call, msg)
         return True
 
     def done(self) -> bool:
         """anyio cancels a task again and again until its future says this."""
-        return self.call.cancelled or super().done()
+        return self.call.cancelled or _is_done(self)
 
 
 class Replay:
     """One run's handler, driven by its records. It takes entries, and gives commits and steps."""
+
+    # With this many attributes in a dict, every access would take CPython's slow path.
+    __slots__ = (
+        "_after", "_calls", "_claimable", "_counts", "_held", "_held_back", "_known", "_queue",
+        "_refused", "_timers", "_waiters", "cancelled", "catching_up", "divergence", "drained",
+        "holds", "horizon", "journal", "lingering", "loop", "matcher", "replaying", "resumes",
+        "root", "rules", "run", "side_outcomes", "started", "stopping", "time", "timed_out",
+        "to_start", "to_stop", "unclaimed", "unsettled", "unwinding", "waits", "working",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -186,7 +197,8 @@ class Replay:
             self._issue(commit, False)
 
     def issue_the_rest(self, commit: Commit) -> None:
-        self._release_held_back()
+        if self._held_back:
+            self._release_held_back()
         if self._held or self._after:
             self._issue(commit, True)
 
@@ -266,7 +278,7 @@ class Replay:
                     self._fire(call.waiter)
                 elif type(call) is Stop:
                     self._end_stopped(call, entry)
-                elif call.waiter is not None and not call.waiter.done():
+                elif call.waiter is not None and not _is_done(call.waiter):
                     call.waiter.set_result(entry)
             call.waiter = call.payload = call.variables = None
         if self.drained:
@@ -359,6 +371,7 @@ class Replay:
     def expect_step(self, call: Call) -> asyncio.Future[Entry]:
         if not self.rules.waits_for_cancelled_steps:
             return self.expect(call)
+        self.loop.making_future = True
         future = call.waiter = _StepFuture(loop=self.loop)
         future.call = call
         self.working += 1

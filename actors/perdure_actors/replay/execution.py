@@ -80,23 +80,19 @@ class Execution:
         )
         self._start: kinds.Start | None = None
         if journal.last_start < mail.seq:
+            version = journal.rules.version
             self._start = kinds.Start(
-                mail.run,
-                "",
-                definition.name,
-                started=started,
-                seen=horizon,
-                rules=journal.rules.version,
+                mail.run, "", definition.name, b"", 0, 0, started, horizon, version
             )
             if start is None and journal.children:
                 journal.keep_children(children or {})
                 self._start.children = children
-        resumed = isinstance(mail, kinds.Resume)
+        resumed, options = type(mail) is kinds.Resume, journal.message.options or {}
         self.info = RunInfo(
             mail.run,
             definition.name,
             address,
-            journal.options,
+            options,
             mail.time,
             started,
             definition.system,
@@ -156,7 +152,7 @@ class Execution:
         self.replay.advance(commit)
         # A run that is over at once, having done nothing else, needs only its end.
         nothing_else = len(commit.entries) == position + 1 and not self.replay.has_unissued
-        if self.done and self._error is None and nothing_else and not self.replay.drained:
+        if nothing_else and self.done and self._error is None and not self.replay.drained:
             commit.entries.pop()
             self.info.instant = True
 
@@ -216,7 +212,7 @@ class Execution:
         error = replay.loop.fault or self._error
         replay.issue_the_rest(commit)
         replay.loop.shut()
-        if isinstance(error, Continued) and not replay.journal.cancelled:
+        if type(error) is Continued and not replay.journal.cancelled:
             self._continue(commit, error.payload, seen)
             return True
         # An earlier execution may have committed state further on than this one got.

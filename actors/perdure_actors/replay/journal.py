@@ -114,6 +114,8 @@ class Journal:
                 self.side_holds.setdefault(entry.key.partition(SIDE)[0], []).append(entry.key)
         elif kind is kinds.Signal:
             self.signals.setdefault(entry.name, deque()).append(entry)
+        elif type(entry) is kinds.Message or type(entry) is kinds.Delayed:
+            self.message, self.birth = entry, entry.seq
         else:
             self._add_rare(entry)
         if kind not in _FOREIGN:
@@ -122,8 +124,6 @@ class Journal:
 
     def _add_rare(self, entry: Entry) -> None:
         match entry:
-            case kinds.Message() | kinds.Delayed():
-                self.message, self.birth = entry, entry.seq
             case kinds.Start():
                 if self.start is None and self.children:
                     self.keep_children(entry.children or {})

@@ -43,7 +43,7 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
         call.origin, call.effect, call.variables = origin, effect, copy_context()
         for variable, value in scope.for_steps.items():
             call.variables.run(variable.set, value)
-        if step.identity is None:
+        if step.identity is None and len(args) + len(kwargs) > len(plain):
             call.passed = scope.passed_defaults(signature, plain, args, kwargs)
         call.shown = vault.sanitizer.preview(plain)
         call.payload = signature.copy(args, kwargs) if step.identity else signature.load(plain)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from contextvars import Context
 
 from perdure_actors.api.system_actors import is_system_actor
@@ -40,7 +39,7 @@ class Activation(Owner):
     """One lease of one actor. It joins a committer, a dispatcher and the steps in flight."""
 
     def __init__(self, worker: Host, partition: int, lease: Lease) -> None:
-        self.worker, self.lease = worker, lease._replace(loaded=[])
+        self.worker, self.lease = worker, Lease(*lease[:-1], loaded=[])
         self.committer = Committer(worker.store, partition, lease, self)
         # System actors need no slot: the steps that fill the slots may be waiting for one of them.
         service = is_system_actor(lease.address)
@@ -56,7 +55,7 @@ class Activation(Owner):
         #: Whether a worker died holding it, and it has made no progress since.
         self.suspect = lease.crashes > 0
         self.dispatcher = Dispatcher(self)
-        self._since = time.monotonic()
+        self._since = worker.loop.time()
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -80,11 +79,6 @@ class Activation(Owner):
         self.committer.commit.outlived()
         self.wake()
 
-    def _leave_slot(self) -> None:
-        self.slot.leave()
-        if self.trial is not None:
-            self.trial.leave()
-
     def wake_from_thread(self) -> None:
         self.worker.loop.call_soon_threadsafe(self.wake)
 
@@ -103,16 +97,24 @@ class Activation(Owner):
                 if not committer.closing:
                     self.damaged(unfollowable(error))
         if committer.closing:
-            self.dispatcher.drop()
-            if not self.attempts.running:
-                self._leave_slot()
-        elif committer.loaded:
+            self._stand_down()
+            return
+        if committer.loaded:
             self._rest()
         committer.flush()
 
+    def _stand_down(self) -> None:
+        """The lease is ending. The slot is kept for as long as a step still runs."""
+        if self.dispatcher.execution is not None or self.attempts.live or self.attempts.nested:
+            self.dispatcher.drop()
+        if not self.attempts.running:
+            self.slot.leave()
+            if self.trial is not None:
+                self.trial.leave()
+
     def step_ended(self, recorded: bool) -> None:
         # An outcome needs only to go out: its answer is the next thing to act on.
-        if recorded and self.committer.commit and not self.committer.closing:
+        if recorded and self.committer.commit.entries and not self.committer.closing:
             self.committer.flush()
         else:
             self.wake()
@@ -159,7 +161,7 @@ class Activation(Owner):
         ):
             return
         elif not self.slot.waiting:
-            if not self.dispatcher.has_work:
+            if self.suspect and not self.dispatcher.has_work:
                 self.made_progress()
             self.slot.leave()
         if self._timer is None:
@@ -167,7 +169,8 @@ class Activation(Owner):
 
     @property
     def overstayed(self) -> bool:
-        return self.dispatcher.active_at - self._since > TENURE_LINGERS * self._linger()
+        lingers = (self.dispatcher.active_at - self._since) / TENURE_LINGERS
+        return lingers > LINGER_SECONDS / CROWDED_DIVISOR and lingers > self._linger()
 
     def _linger(self) -> float:
         worker = self.worker
@@ -180,7 +183,7 @@ class Activation(Owner):
         committer = self.committer
         if committer.closing or self.attempts.running or self.attempts.starting or self.trial:
             return
-        remaining = self.dispatcher.active_at + self._linger() - time.monotonic()
+        remaining = self.dispatcher.active_at + self._linger() - self.worker.loop.time()
         if remaining > 0.001 or self.scheduled or not committer.settled:
             self._timer = self.worker.loop.call_later(max(remaining, 0.05), self._expire)
             return
@@ -228,9 +231,7 @@ class Activation(Owner):
         elif not again:
             self.worker.offer(self.committer, self.slot.weight if self.slot.held else 0)
         self.committer.release(queue, again, forget)
-        self.dispatcher.drop()
-        if not self.attempts.running:
-            self._leave_slot()
+        self._stand_down()
 
     # What the committer reports.
 
@@ -239,8 +240,11 @@ class Activation(Owner):
         hooks = worker.hooks
         for entry in entries:
             if (run := runs.get(entry.run)) is not None:
-                if hooks.committed:
-                    worker.call_hooks(hooks.committed, run, entry)
+                for hook in hooks.committed:  # not through `call_hooks`: this is for every entry
+                    try:
+                        hook(run, entry)
+                    except Exception as error:
+                        worker.hook_failed(hook, error)
                 if (hooks.run_started or hooks.run_ended) and run.of_app:
                     self._tell_of_start_or_end(run, entry)
             if type(entry) is kinds.End:
@@ -268,12 +272,10 @@ class Activation(Owner):
     def lost(self, fenced: bool) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self.dispatcher.drop()
+        self._stand_down()
         self.worker.forget(self, fenced)
         if not fenced:
             self.dispatcher.detach()
-        if not self.attempts.running:
-            self._leave_slot()
 
 
 def _step_to_blame(commit: Commit, size: int) -> kinds.Step | None:

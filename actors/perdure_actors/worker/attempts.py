@@ -28,8 +28,7 @@ from perdure_actors.worker.output import StepOutput
 from perdure_actors.worker.step_errors import as_exception, is_for_the_process
 from perdure_actors.worker.step_link import StepLink
 from perdure_streams.errors import PerdureError
-from perdure_streams.process import forks
-from perdure_streams.process.uptime import uptime
+from perdure_streams.process import clock, forks
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commits import Commit
 
@@ -52,38 +51,45 @@ def record_stop(commit: Commit, run: str, call: Call, absorbed: bool) -> None:
 class StepRunner(StepInfo):
     """Takes one call of a step through all its attempts. It is the `Attempt` of middleware."""
 
+    __slots__ = (
+        "_absorbed", "_activation", "_attempts", "_began", "_entered", "_execution", "_in_thread",
+        "_inner_threads", "_interrupted", "_lingering", "_once", "_once_steps", "_recorded",
+        "_reports", "_streamed", "_sure_for", "_task", "_variables", "args", "attempt", "call",
+        "fault", "kwargs", "result", "run", "started", "step", "stopped", "worker",
+    )  # fmt: skip
+
     run: RunInfo
-    result: Any = None
-    _reports: StepOutput | None = None
-    #: Whether a cancel has been thrown into the body, and whether the body then had an outcome.
-    _interrupted = _absorbed = False
-    _lingering = False
-    #: The at-most-once steps that have begun in this call: its own step, or steps that it awaits.
-    _once_steps: frozenset[str] = frozenset()
-    #: The threads of the plain def steps that its body has awaited.
-    _inner_threads: "set[Future[None]] | None" = None
 
     def __init__(self, activation: Holder, execution: Execution, call: Call) -> None:
         assert call.step is not None
         self.step: Step[..., Any] = call.step
         self.call, self.run, self.worker = call, execution.info, activation.worker
-        self.attempt, self._variables = 1, call.variables
-        self._activation, self._attempts, self._execution = (
-            activation,
-            activation.attempts,
-            execution,
-        )
-        self._link = StepLink(activation, execution, call)
+        self.attempt, self._variables, self.fault = 1, call.variables, None
+        self._activation, self._execution = activation, execution
+        self._attempts = activation.attempts
         #: The step's own copies of its arguments.
         self.args, self.kwargs = call.payload
         #: Whether the body of the current attempt has begun.
         self.started = False
+        self.result: Any = None
+        self._reports: StepOutput | None = None
         self._began, self._sure_for = 0, SURE_SECONDS
         #: The number of the commit that made it at-most-once, if one has.
         self._once = 0
-        self._entered = self._recorded = self.stopped = self._in_thread = self._streamed = False
+        #: The at-most-once steps that have begun in this call: its own, or steps that it awaits.
+        self._once_steps: tuple[str, ...] = ()
+        #: The threads of the plain def steps that its body has awaited.
+        self._inner_threads: set[Future[None]] | None = None
+        #: Whether a cancel has been thrown into the body, and whether the body then had an outcome.
+        self._interrupted = self._absorbed = False
+        self._recorded = self.stopped = self._in_thread = self._streamed = self._lingering = False
         activation.attempts.starting += 1
         self._task: asyncio.Task[None] | None = self._start(first=True)
+
+    @property
+    def _link(self) -> StepLink:
+        """Made when it is needed, which for most steps is never."""
+        return StepLink(self._activation, self._execution, self.call, self.attempt)
 
     # For the step's body, and for middleware.
 
@@ -173,7 +179,7 @@ class StepRunner(StepInfo):
             self._record(False, self.step.unknown_outcome("its worker stopped while it ran"))
             return False
         if key in journal.retries:
-            self.attempt = self._link.attempt = journal.retries[key].attempt + 1
+            self.attempt = journal.retries[key].attempt + 1
         self._streamed = key in journal.streamed
         for side in journal.side_holds.get(key, ()):
             if NESTED in side:
@@ -212,7 +218,10 @@ class StepRunner(StepInfo):
         hooks = self.worker.hooks.around_step if self.run.of_app else ()
         try:
             limit = None if step.limit is None else step.limit.around_step(self)
-            blocks = [block for hook in hooks if (block := hook(self)) is not None]
+            blocks = []
+            for hook in hooks:
+                if (block := hook(self)) is not None:
+                    blocks.append(block)
             if limit is None and not blocks:
                 admitted = True
                 await self._execute()
@@ -261,7 +270,7 @@ class StepRunner(StepInfo):
             return committer.durable(activation.barrier)
         if committer.batcher.memory_full:
             return self._look_again_later()
-        age = uptime() - committer.confirmed
+        age = clock.uptime() - committer.confirmed
         if age > self._sure_for or age > worker.lease / 2:
             # A worker that was frozen may have lost the actor, and the step been run since.
             self._sure_for *= SURE_GROWTH
@@ -280,9 +289,8 @@ class StepRunner(StepInfo):
         attempts.running += 1
         self._sure_for = SURE_SECONDS
         try:
-            self._began = max(
-                committer.batcher.now(), self._execution.replay.time
-            )  # the estimate may lag
+            # The estimate of the server's time may lag.
+            self._began = max(committer.batcher.now(), self._execution.replay.time)
             if step.at_most_once:
                 await self._begin_once(step)
             self.result = await self._body()
@@ -313,7 +321,7 @@ class StepRunner(StepInfo):
                 replay.divergence, self.stopped = possible_repeat(step.name), True
                 self._activation.wake()
                 raise asyncio.CancelledError("the run is being parked")
-            self._once, self._once_steps = committer.building, self._once_steps | {step.name}
+            self._once, self._once_steps = committer.building, (*self._once_steps, step.name)
             begun = kinds.Begun(
                 *self._link.place, shown=call.shown, origin=call.origin, step=step.name
             )
@@ -473,13 +481,16 @@ class StepRunner(StepInfo):
         if not ok:
             payload = sealed_failure(vault, value)
         # An outcome leaves as the attempt ends, which is at once unless a thread is still running.
-        commit = self._link.commit if self._in_thread or not ok else self._link.next_commit()
+        activation = self._activation
+        at_once = ok and not self._in_thread and activation.execution is self._execution
+        commit = activation.committer.commit if at_once else self._link.commit
         call, kind = self.call, kinds.Step if retry_in is None else kinds.Retry
         own = (ok, call.shown, self.attempt, self._began, call.origin, call.passed)
         commit.append(kind(self.run.id, call.key, step.name, payload, 0, 0, *own))
         if retry_in is None:
             self._recorded = True
         else:
-            self.attempt = self._link.attempt = self.attempt + 1
+            self.attempt += 1
             commit.arm(self.run.id, self._link.side_key("retry"), milliseconds(retry_in))
-        self._activation.made_progress()
+        if activation.suspect:
+            activation.made_progress()

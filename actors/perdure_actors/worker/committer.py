@@ -7,7 +7,7 @@ from typing import Any
 
 from perdure_actors.replay.actor_log import ActorLog
 from perdure_streams.errors import LimitExceeded, PerdureError, Unreadable
-from perdure_streams.process.uptime import uptime
+from perdure_streams.process import clock
 from perdure_streams.protocol.commands import Arg
 from perdure_streams.protocol.commits import Commit
 from perdure_streams.protocol.entries import Entry
@@ -53,6 +53,13 @@ _NOBODY = Owner()
 class Committer:
     """It has one commit in flight, and what is written meanwhile is the next."""
 
+    __slots__ = (
+        "_bulk", "_doubt", "_fence", "_final", "_final_seen", "_flying", "_owner", "_partition",
+        "_queued", "_refilling", "_started", "_store", "_top", "_waiters", "actor_log", "address",
+        "answered_to", "batcher", "building", "closing", "commit", "confirmed", "incarnation",
+        "loaded", "over",
+    )  # fmt: skip
+
     patient = True
     actor_log: ActorLog
     incarnation: str
@@ -65,7 +72,7 @@ class Committer:
         #: The number of the commit being built, and of the last to have been answered.
         self.building, self.answered_to = 1, 0
         #: When the lease was last known to be good, on `uptime`.
-        self.confirmed = uptime()
+        self.confirmed = clock.uptime()
         self.loaded = self.over = False
         #: Whether it has been released or is over. Nothing more that is written will go out.
         self.closing = False
@@ -118,12 +125,20 @@ class Committer:
     def flush(self) -> None:
         if self._queued or self._flying is not None or self.closing:
             return
-        if self.commit or (self._started and (self._doubt or self.actor_log.seen < self._top)):
-            self._submit(self.commit)
+        commit = self.commit
+        if (
+            commit.entries
+            or commit.effects
+            or (self._started and (self._doubt or self.actor_log.seen < self._top))
+        ):
+            self._submit(commit)
 
     def _submit(self, commit: Commit) -> None:
         self._queued, self._bulk = True, commit.size >= BULK_BYTES
-        self._store.submit(self._partition, self, self._bulk)
+        if self._bulk:
+            self._store.submit(self._partition, self, bulk=True)
+        else:
+            self.batcher.submit(self)
 
     def check(self) -> None:
         """Find out whether the lease still holds, and what is new."""
@@ -266,12 +281,8 @@ class Committer:
         return self.actor_log.mail_through < self.actor_log.seen
 
     def top_up_mail(self) -> None:
-        actor_log = self.actor_log
-        if (
-            actor_log.mail_through < actor_log.seen
-            and not self._refilling
-            and actor_log.mailbox_is_low
-        ):
+        """Call this while it has unread mail."""
+        if not self._refilling and self.actor_log.mailbox_is_low:
             self._refilling = True
             self._store.spawn(self._refill)
 

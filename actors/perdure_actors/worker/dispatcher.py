@@ -1,6 +1,5 @@
 """Whose turn it is in an actor: taking mail, driving its run, and ending or parking that."""
 
-import time
 from collections.abc import Callable
 from itertools import islice
 
@@ -16,6 +15,7 @@ from perdure_actors.replay.live_state import LiveState, NewerState
 from perdure_actors.worker.attempts import StepRunner, record_stop
 from perdure_actors.worker.interfaces import Holder
 from perdure_streams.errors import HistoryTrimmed, PerdureError, Unreadable
+from perdure_streams.process import clock
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commits import Commit
 from perdure_streams.protocol.constants import (
@@ -50,7 +50,7 @@ class Dispatcher:
         #: The runs begun here whose ends are not yet committed.
         self.runs: dict[str, RunInfo] = {}
         #: When a handler last ran.
-        self.active_at = time.monotonic()
+        self.active_at = self.worker.loop.time()
         self._cost = 0.0  # the most seconds that beginning a turn has taken
         self._trial = 0
         self._live_state: LiveState | None = None
@@ -104,12 +104,12 @@ class Dispatcher:
 
     def work(self) -> None:
         """Begin, drive and end turns until there is something to wait for."""
-        committer = self.committer
-        if committer.actor_log.overtaken:
+        committer, actor_log = self.committer, self.committer.actor_log
+        if actor_log.overtaken:
             committer.commit = Commit()
             self._activation.release(again=True)
             return
-        if committer.actor_log.cancels:
+        if actor_log.cancels:
             self._cancel_queued()
         while (
             not committer.closing
@@ -117,7 +117,7 @@ class Dispatcher:
             and self._drive()
         ):
             pass
-        if not committer.closing:
+        if not committer.closing and actor_log.mail_through < actor_log.seen:
             committer.top_up_mail()
 
     # Beginning a turn.
@@ -137,7 +137,7 @@ class Dispatcher:
         mail = actor_log.next_mail()
         if mail is None or self.worker.draining:
             return False
-        if not self._activation.take_slot():
+        if not self._activation.slot.held and not self._activation.take_slot():
             trial = self._activation.trial
             if trial and not trial.may_run and self._phase is None and self.lease.active:
                 self._phase = (PHASE_WAITING, ON_TRIAL)
@@ -145,10 +145,10 @@ class Dispatcher:
             return False
         if self._activation.suspect and not self._on_trial():
             return False
-        earlier = self._earlier_records(mail)
+        earlier = self._earlier_records(mail) if type(mail) is kinds.Resume else ()
         if earlier is None:
             return False
-        began = time.perf_counter()
+        began = clock.monotonic()
         records = actor_log.records.setdefault(mail.run, [])
         journal = actor_log.journal(mail, earlier)
         definition = self._admit(mail, journal)
@@ -164,7 +164,7 @@ class Dispatcher:
             self._records, self._fed = records, len(records)
             if journal.start is not None:
                 self._drive_replay()
-            self._cost = max(self._cost, time.perf_counter() - began)
+            self._cost = max(self._cost, clock.monotonic() - began)
         return not committer.closing
 
     def _on_trial(self) -> bool:
@@ -178,10 +178,8 @@ class Dispatcher:
             self._activation.trial.began()
         return True
 
-    def _earlier_records(self, mail: Entry) -> list[Entry] | None:
+    def _earlier_records(self, mail: kinds.Resume) -> list[Entry] | None:
         """What a resumed run recorded before it ended, or None while that is being fetched."""
-        if not isinstance(mail, kinds.Resume):
-            return []
         if self._history[0] != mail.seq:
             self._history = (mail.seq, None)
             self.worker.store.spawn(self._fetch_history, mail, self._activation.wake)
@@ -208,7 +206,8 @@ class Dispatcher:
         if journal.message is None:
             self._refuse(mail, REFUSED_EXPIRED)
             return None
-        name, queue = journal.message.name, journal.options.get("queue", DEFAULT_QUEUE)
+        name, options = journal.message.name, journal.message.options
+        queue = options.get("queue", DEFAULT_QUEUE) if options else DEFAULT_QUEUE
         definition = worker.registry.find(name)
         crashed = self._activation.suspect and self.lease.crashes >= CRASHES_TO_PARK
         if (journal.parked or crashed) and journal.cancelled:
@@ -228,7 +227,7 @@ class Dispatcher:
             )
         elif journal.compensated:
             self._refuse(mail, REFUSED_COMPENSATED)
-        elif isinstance(mail, kinds.Resume) and self._is_stale(mail, journal):
+        elif type(mail) is kinds.Resume and self._is_stale(mail, journal):
             self._refuse(mail, REFUSED_STALE)
         else:
             return definition
@@ -310,15 +309,16 @@ class Dispatcher:
             self._end_unrun(execution.info.id, execution.mail.seq, "force")
             self._activation.release(again=not self.is_task)
             return False
-        if (replay.has_news or execution.unstarted) and not execution.done:
-            if not self._activation.take_slot():
+        done = execution.done
+        if (execution.unstarted or replay.has_news) and not done:
+            if not self._activation.slot.held and not self._activation.take_slot():
                 return False
             execution.advance(committer.commit)
-            self.active_at = time.monotonic()
+            self.active_at, done = self.worker.loop.time(), execution.done
         if replay.divergence is not None:
             self._park(execution.info.id, replay.divergence)
             return False
-        if execution.done:
+        if done:
             return self._finish(execution)
         if replay.unsettled:
             replay.unsettled = replay.has_news  # what is unsettled may not have left yet
@@ -357,7 +357,8 @@ class Dispatcher:
                 PHASE_WAITING,
                 ", ".join(filter(None, waits)) or "a cancel: nothing else can wake it",
             )
-        self._set_phase(execution, phase)
+        if phase != self._phase:
+            self._set_phase(execution, phase)
 
     def _set_phase(self, execution: Execution, phase: tuple[str, str]) -> None:
         if phase != self._phase:
@@ -366,7 +367,8 @@ class Dispatcher:
 
     def _finish(self, execution: Execution) -> bool:
         committer, attempts = self.committer, self.attempts
-        attempts.stop_all()
+        if attempts.live:
+            attempts.stop_all()
         # Steps that are left unwind first. A thread cannot, but must keep its permits and locks.
         if attempts.running and (
             attempts.running > attempts.lingering
@@ -386,7 +388,8 @@ class Dispatcher:
             attempts.execution_over()
         intact = execution.end(committer.commit, committer.actor_log.seen)
         self._activation.barrier = committer.building
-        self._activation.made_progress()
+        if self._activation.suspect:
+            self._activation.made_progress()
         last = committer.commit.entries[-1]
         if not isinstance(last, kinds.End):  # it continues as new
             return True

@@ -7,7 +7,7 @@ current number.
 
 from collections.abc import Sequence
 
-from perdure_streams.process.uptime import uptime
+from perdure_streams.process import clock
 from perdure_streams.protocol.commits import Commit
 
 # A worker that dies, freezes or blocks can hold up one actor that comes this soon after its last
@@ -24,7 +24,7 @@ class Handoffs:
         self._made: dict[int, float] = {}
 
     def make(self, partition: int, commit: Commit) -> None:
-        self._made.setdefault(partition, uptime())
+        self._made.setdefault(partition, clock.uptime())
         commit.offer(self.numbers[partition], OFFER_MS, self._queues)
 
     def close(self, partition: int) -> float:

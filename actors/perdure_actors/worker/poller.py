@@ -7,7 +7,7 @@ from perdure_actors.worker.committer import Committer
 from perdure_actors.worker.handoffs import Handoffs
 from perdure_actors.worker.interfaces import Host
 from perdure_streams.errors import PerdureError
-from perdure_streams.process.uptime import uptime
+from perdure_streams.process import clock
 from perdure_streams.store.operations import fleet
 from perdure_streams.store.store import Notification
 
@@ -176,7 +176,7 @@ class Poller:
 
     async def _poll(self, partition: int, room: int, depth: int, reserved: int) -> None:
         """Claim up to `room` actors from the first `depth` queues."""
-        worker, asked, offer = self._worker, uptime(), self.handoffs.numbers[partition]
+        worker, asked, offer = self._worker, clock.uptime(), self.handoffs.numbers[partition]
         try:
             polled = await fleet.poll(worker.store, partition, offer, room, self.queues[:depth])
         except PerdureError as error:

@@ -1,4 +1,4 @@
-"""A step's link to its run while it is in flight: its commits, and its own durable waits."""
+"""The link of a step's attempt to its run: its commits, and its own durable waits."""
 
 import time
 from collections.abc import AsyncIterator
@@ -21,15 +21,11 @@ class StepLink:
 
     __slots__ = ("_activation", "_attempts", "_execution", "attempt", "call", "run", "worker")
 
-    def __init__(self, activation: Holder, execution: Execution, call: Call) -> None:
-        self._activation, self._attempts, self._execution = (
-            activation,
-            activation.attempts,
-            execution,
-        )
+    def __init__(self, activation: Holder, execution: Execution, call: Call, attempt: int) -> None:
+        self._activation, self._execution = activation, execution
+        self._attempts = activation.attempts
         self.call, self.run, self.worker = call, execution.info, activation.worker
-        #: The number of the current attempt.
-        self.attempt = 1
+        self.attempt = attempt
 
     @property
     def place(self) -> tuple[str, str, str]:
@@ -39,11 +35,8 @@ class StepLink:
     @property
     def commit(self) -> Commit:
         """The next commit, which this wakes. Once the turn is over, one that goes nowhere."""
-        self._activation.wake()
-        return self.next_commit()
-
-    def next_commit(self) -> Commit:
         activation = self._activation
+        activation.wake()
         return activation.committer.commit if activation.execution is self._execution else Commit()
 
     async def step_aside(self, register: Any) -> Any:

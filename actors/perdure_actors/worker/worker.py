@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import Context
+from functools import partial
 from typing import Any
 
 import anyio
@@ -32,7 +33,7 @@ from perdure_actors.worker.threads import Threads
 from perdure_actors.worker.trials import Trials
 from perdure_actors.worker.versions import code_of
 from perdure_streams.errors import ConfigError, PerdureError, Unavailable
-from perdure_streams.process import forks
+from perdure_streams.process import clock, forks
 from perdure_streams.process.tasks import start_task
 from perdure_streams.protocol.entries import FORMAT, decode
 from perdure_streams.protocol.ids import check_key
@@ -112,7 +113,7 @@ class Worker:
         store.gap_callbacks.append(self._gap)
         store.loss_callbacks.append(self._lose)
         if self.hooks.called:
-            store.on_call = self._called
+            store.on_call = partial(self.call_hooks, self.hooks.called)
         async with AsyncExitStack() as stack:
             stack.enter_context(forks.default_signals_in_children())
             for resource in self.registry.resources:
@@ -241,11 +242,11 @@ class Worker:
 
     def _tick(self) -> None:
         # A few at a time, so that the server works on their commits while the rest are ticked.
-        woken, deadline = self._woken, time.monotonic() + TICKING_SECONDS
+        woken, deadline = self._woken, clock.monotonic() + TICKING_SECONDS
         try:
             for _ in range(len(woken)):
                 woken.popleft().tick()
-                if time.monotonic() > deadline:
+                if clock.monotonic() > deadline:
                     break
         finally:
             self._ticking = bool(woken)
@@ -307,16 +308,16 @@ class Worker:
         except PerdureError as error:
             self.complain(f"Cannot give actors back: {error}")
 
-    def _called(self, operations: int, elapsed: float) -> None:
-        self.call_hooks(self.hooks.called, operations, elapsed)
-
     def call_hooks(self, hooks: tuple[Callable[..., None], ...], *args: object) -> None:
         for hook in hooks:
             try:
                 hook(*args)
             except Exception as error:
-                name = getattr(hook, "__qualname__", "A hook")
-                self.complain(f"{name} failed: {self.store.vault.sanitizer.text(repr(error))}")
+                self.hook_failed(hook, error)
+
+    def hook_failed(self, hook: Callable[..., None], error: Exception) -> None:
+        name = getattr(hook, "__qualname__", "A hook")
+        self.complain(f"{name} failed: {self.store.vault.sanitizer.text(repr(error))}")
 
     # Logging.
 

@@ -84,16 +84,16 @@ class Meter(Middleware):
                 _add(self.replays[name, cause], ())
 
     def committed(self, run: RunInfo, entry: Entry) -> None:
-        if isinstance(entry, kinds.Step):
+        if type(entry) is kinds.Step:
             ok, began = entry.ok, entry.began
             row = self.steps[entry.name, "done" if ok else "failed"]
             # One that middleware refused never began.
             _observe(row, STEP_MS, began and entry.time - began)
         elif run.system:
             return
-        elif isinstance(entry, kinds.Start):
+        elif type(entry) is kinds.Start:
             self._started(run, entry)
-        elif isinstance(entry, (kinds.End, kinds.Continue)):
+        elif type(entry) is kinds.End or type(entry) is kinds.Continue:
             if run.instant:
                 self._started(run, entry)
             row = self.runs[run.name, entry.name if isinstance(entry, kinds.End) else "continued"]

@@ -368,8 +368,10 @@ def decode(
         if type(key) is not str or type(name) is not str:
             raise TypeError("its key and name are not text")
         cls = _KINDS[kind]
-        if info is None and cls.own_fields > 1 and cls is not End:
-            raise TypeError("it has no info")  # defaults would pass for a failed step
+        if info is None:
+            if cls.own_fields > 1 and cls is not End:
+                raise TypeError("it has no info")  # defaults would pass for a failed step
+            return cls(run.decode(), key, name, payload, seq, int(time))
         return _make(cls, run.decode(), key, name, info, payload, seq, int(time))
     except (KeyError, ValueError, TypeError, msgpack.UnpackException) as error:
         raise damaged(seq) from error

@@ -19,7 +19,7 @@ import redis
 from redis.asyncio import Connection
 
 from perdure_streams.errors import LimitExceeded, MustRestart, PerdureError, Unavailable, Unreadable
-from perdure_streams.process.uptime import uptime
+from perdure_streams.process import clock
 from perdure_streams.protocol.commands import Arg
 from perdure_streams.protocol.constants import BULK_NUMBERS, FAULT_PREFIX, FORGOTTEN_MS, MOST_WORDS
 from perdure_streams.protocol.limits import MIB
@@ -144,6 +144,7 @@ class Batcher:
         self.replicas = 0
         self.has_been_cut = False
         self._store = store
+        self._command = BATCH.command(self.prefix)
         self._queue: list[Operation] = []
         self._flying: list[Operation] = []
         #: Where the words of each operation in flight end.
@@ -157,11 +158,11 @@ class Batcher:
         self._number = BULK_NUMBERS if bulk else 0
         self._recorded = self._recorded_at = 0
         self._counted = 0.0
-        self._server_offset = time.time() - time.monotonic()
+        self._server_offset = time.time() - clock.monotonic()
 
     def now(self) -> int:
         """The server's time in milliseconds, as near as its last reply tells."""
-        return int((time.monotonic() + self._server_offset) * 1000)
+        return int((clock.monotonic() + self._server_offset) * 1000)
 
     def submit(self, operation: Operation) -> None:
         self._queue.append(operation)
@@ -265,7 +266,8 @@ class Batcher:
         """One numbered call. Returns an error if the server would not take it, and never will."""
         self._number += 1
         self._reply_seconds = REPLY_SECONDS
-        store, app_id, asked, started = self._store, self._store.app_id, uptime(), time.monotonic()
+        store, app_id = self._store, self._store.app_id
+        asked, started = clock.uptime(), clock.monotonic()
         faults, failing_since, large = 0, 0.0, False
         error: BaseException = redis.ConnectionError()
         while True:
@@ -282,14 +284,14 @@ class Batcher:
             except MustRestart:
                 raise
             except (*FAULTS, PerdureError) as fault:
-                failing_since = failing_since or time.monotonic()
+                failing_since = failing_since or clock.monotonic()
                 error = error if voiding else fault
                 # After silence it is given longer, and a refusal in words says nothing of its size.
                 large = _is_a_cut(fault) and self._reply_seconds == REPLY_SECONDS
                 large = large and _size(words) > LARGE_BYTES
                 if faults and (voiding or not large):  # the server is away, and not just refusing
                     store.report_outage(fault)
-                await self._endure(fault, faults, time.monotonic() - failing_since)
+                await self._endure(fault, faults, clock.monotonic() - failing_since)
                 faults += 1
         if faults > 1:
             store.report_outage(None)
@@ -310,7 +312,7 @@ class Batcher:
             store.report_full_memory()
         if unpublished:
             store.report_no_notifications(unpublished.decode(errors="replace"))
-        finished = time.monotonic()
+        finished = clock.monotonic()
         self._server_offset = (now + 0.5) / 1000 - finished
         self.time, self.confirmed = now, asked
         if posted:
@@ -332,9 +334,9 @@ class Batcher:
         store = self._store
         connection = self._connection or await self._connect()
         recheck = store.durability.recheck
-        if recheck is not None and time.monotonic() - self._counted > recheck:
+        if recheck is not None and clock.monotonic() - self._counted > recheck:
             self.replicas = await store.durability.replicas_to_wait_for(connection)
-            self._counted = time.monotonic()
+            self._counted = clock.monotonic()
         if self.replicas and mode == "plain":
             mode = "marked"
         if len(words) > MOST_WORDS:
@@ -344,7 +346,7 @@ class Batcher:
         self._in_call = True
         try:
             try:
-                reply = await _ask(connection, (*BATCH.command(self.prefix), *header, *words))
+                reply = await _ask(connection, (*self._command, *header, *words))
             except redis.exceptions.NoScriptError:
                 command = BATCH.command(self.prefix, cached=False)
                 reply = await _ask(connection, (*command, *header, *words))

@@ -1,13 +1,13 @@
 """Clocks that jump: a worker's when its machine sleeps, and the server's when it is set."""
 
 import json
-import time
 
 import msgpack
 import pytest
 
 from perdure import App, step
 from perdure_actors.worker import attempts
+from perdure_streams.process import clock
 from perdure_streams.store.heartbeat import heartbeat
 from perdure_streams.store.operations import fleet, relaying, stats
 from tests.support.processes import until
@@ -15,8 +15,8 @@ from tests.support.processes import until
 
 async def test_a_lease_is_confirmed_again_after_the_machine_has_slept(app, monkeypatch):
     monkeypatch.setattr(attempts, "SURE_SECONDS", 1000)
-    slept, clock, confirmations = [], time.clock_gettime, []
-    monkeypatch.setattr(time, "clock_gettime", lambda which: clock(which) + sum(slept))
+    slept, uptime, confirmations = [], clock.uptime, []
+    monkeypatch.setattr(clock, "uptime", lambda: uptime() + sum(slept))
 
     def note_the_lease():
         confirmations.extend(a.committer.confirmed for a in worker.activations.values())

@@ -21,6 +21,7 @@ import redis
 
 from perdure import current_step
 from perdure.testing.server import Server
+from perdure_streams.process import clock
 from tests.verification.simulation import checker, scenarios
 from tests.verification.simulation.engine import empty_engine
 from tests.verification.simulation.faults import Faults
@@ -198,11 +199,12 @@ class _Complaints(logging.Handler):
 def _virtual(world, seed):
     scheduler, log = world.scheduler, logging.getLogger("perdure")
     names = ("time", "monotonic", "perf_counter", "clock_gettime")
-    clocks = dict.fromkeys(names, lambda *clock: scheduler.now)
+    clocks = dict.fromkeys(names, lambda *which: scheduler.now)
     with ExitStack() as stack:
         stack.enter_context(
             patch.multiple(time, **clocks, monotonic_ns=lambda: int(scheduler.now * 1e9))
         )
+        stack.enter_context(patch.multiple(clock, monotonic=time.monotonic, uptime=time.monotonic))
         stack.enter_context(patch.object(os, "urandom", random.Random(f"ids {seed}").randbytes))
         stack.enter_context(
             patch.multiple(log, handlers=[_Complaints(scheduler.errors)], propagate=False)

@@ -7,7 +7,6 @@ import inspect
 import logging
 import sys
 import threading
-import time
 import zlib
 from asyncio import events
 from collections import deque
@@ -21,11 +20,10 @@ from perdure_actors.model.context import current
 from perdure_actors.replay.sandbox import blocking, ordering, sharing
 from perdure_actors.replay.sandbox.blocking import refusal
 from perdure_actors.replay.sandbox.clock import polling
-from perdure_actors.replay.sandbox.install import install
-from perdure_actors.replay.sandbox.patching import original
+from perdure_actors.replay.sandbox.install import diverted, install
+from perdure_streams.process.clock import monotonic
 
 log = logging.getLogger("perdure")
-monotonic = original(time.monotonic)
 
 # A loop that only spins counts as idle after a fixed number of passes, so that replay agrees.
 # anyio spins on purpose: it posts a cancellation again and again until the task takes it.
@@ -33,6 +31,7 @@ ANYIO_PASSES = 8
 PASSES = 100_000
 CLOSING_ROUNDS, CLOSING_PASSES = 16, 1000
 _SUBMIT = "WorkerThreadPool.submit"
+_NO_VARIABLES = Context()
 
 
 class Timer(asyncio.TimerHandle):
@@ -102,16 +101,15 @@ class Loop(blocking.Guarded, asyncio.AbstractEventLoop):
     """Runs a handler's callbacks until it is idle. Only replay moves its clock."""
 
     _exception_handler: Any = None
-    _task_factory: Any = None
-    _debug = False
-    #: Whether it was left with callbacks that will only spin until something is delivered.
-    spinning = False
 
     def __init__(self, replay: Driver, run: str) -> None:
-        install()
+        if not diverted:
+            install()
         #: Seconds since the run's start, by the latest entry delivered.
         self.clock = 0.0
         self.closed = False
+        #: Whether it was left with callbacks that will only spin until something is delivered.
+        self.spinning = False
         #: What went wrong outside any task. It fails the run.
         self.fault: BaseException | None = None
         #: Whether replay is at work on it. Whatever wakes a task at another time is not the run's.
@@ -122,11 +120,15 @@ class Loop(blocking.Guarded, asyncio.AbstractEventLoop):
         self.variables = Context()
         self.replay = replay
         self.ready: deque[asyncio.Handle] = deque()
-        self._tasks: dict[_Task, None] = {}
+        self._tasks: list[_Task] = []
         # asyncio keeps all tasks in one set, where those of different runs must not collide. The
         # low bits decide the order in a run's own sets, so they are left to the count.
         self._count = self._first = zlib.crc32(run.encode()) << 20
         self._prune_at = 64
+        self._task_factory: Any = None
+        self._debug = False
+        #: Whether the future that is being made is known to be perdure's own.
+        self.making_future = False
         self._thread = threading.get_ident()
         self._host: tuple[Any, Any] | None = None
 
@@ -182,9 +184,9 @@ class Loop(blocking.Guarded, asyncio.AbstractEventLoop):
         if not all(map(_Task.done, self._tasks)):
             self._cancel_all()
         self._tasks.clear()
-        vars(self).pop("replay", None)
-        vars(self).pop("variables", None)
-        self.context = None
+        if self.variables is not _NO_VARIABLES:  # these refer back to the loop
+            del self.replay
+            self.variables, self.context = _NO_VARIABLES, None
         self.ready.clear()
 
     def _cancel_all(self) -> None:
@@ -272,10 +274,11 @@ class Loop(blocking.Guarded, asyncio.AbstractEventLoop):
         if self._task_factory is not None:
             options.setdefault("eager_start", True)
         name = f"Task-{task.number - self._first}" if name is None else str(name)
+        self.making_future = True
         _Task.__init__(task, coro, loop=self, name=name, context=context, **options)
-        self._tasks[task] = None
+        self._tasks.append(task)
         if len(self._tasks) > self._prune_at:
-            self._tasks = {task: None for task in self._tasks if not task.done()}
+            self._tasks = [task for task in self._tasks if not task.done()]
             self._prune_at = 2 * len(self._tasks) + 64
         return task
 
@@ -346,7 +349,10 @@ class Loop(blocking.Guarded, asyncio.AbstractEventLoop):
 
     def get_debug(self) -> bool:
         # A new future asks this, and anyio's thread pool asks the loop nothing else.
-        # The globals come first because reading a frame's code calls the audit hook.
+        # Getting a frame calls the audit hook, and so does reading its code.
+        if self.making_future:
+            self.making_future = False
+            return self._debug
         frame = sys._getframe(1)
         if "WorkerThreadPool" in frame.f_globals and frame.f_code.co_qualname == _SUBMIT:
             raise refusal("run code in a thread")

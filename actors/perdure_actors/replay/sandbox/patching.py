@@ -20,6 +20,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 from perdure_actors.replay.sandbox.blocking import Guarded, running
+from perdure_streams.process.clock import original as original
 
 Function = Callable[..., Any]
 #: Given the running loop and the function that is being called in a handler, this returns what to
@@ -46,12 +47,6 @@ def _unlocked(cls: type) -> Iterator[None]:
             yield
         finally:
             flags.value ^= toggled
-
-
-def original(function: Any) -> Function:
-    """A way to call the function's own code, whether or not it is ever diverted."""
-    call: Function = type(function).__mro__[-2].__call__.__get__(function)
-    return call
 
 
 def divert(function: Any, choose: Chooser) -> None:
