@@ -123,7 +123,8 @@ async def read_actor_log(store: Store, address: str, at: int | None = None) -> A
         return await _fold_from_the_start(store, address, goal)
     actor_log = ActorLog(store.vault, loaded.base, loaded.snapshot)
     while page is not None:
-        actor_log.extend([e for e in page.entries if e.seq <= goal], min(page.through, goal))
+        entries = [entry for entry in page.entries if entry.seq <= goal]
+        actor_log.extend(entries, min(page.through, goal), page.skips_mail)
         if actor_log.seen >= goal:
             return actor_log
         page = await reading.scan(store, address, loaded.incarnation, actor_log.seen)
@@ -148,6 +149,7 @@ async def _fold_from_the_start(store: Store, address: str, goal: int) -> ActorLo
         if goal > 0:
             async for entry in reading.history(store, address, 0, goal):
                 actor_log.extend([entry], entry.seq)
+            actor_log.extend([], goal)
     except HistoryTrimmed:
         raise HistoryTrimmed(
             f"The state of {address} at event {goal} has been removed by retention. "

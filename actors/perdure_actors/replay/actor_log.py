@@ -55,19 +55,19 @@ class ActorLog:
         if snapshot:
             self._restore(snapshot)
 
-    def extend(self, entries: list[Entry], through: int) -> None:
+    def extend(self, entries: list[Entry], through: int, skips_mail: bool = False) -> None:
+        """Fold in the entries up to `through`. With `skips_mail`, those left out may be mail."""
         for entry in entries:
             seq = entry.seq
-            if seq <= self.seen:
-                continue
+            if seq != self.seen + 1:
+                if seq <= self.seen:
+                    continue
+                self._pass_over(seq - 1, skips_mail)
             kind = type(entry)
             if seq == self.mail_through + 1 and kind not in _MAIL:
                 self.mail_through = seq
-            elif seq != self.mail_through + 1 or not self._collect(entry):
-                if seq > self.seen + 1:  # what a scan skips is mail
-                    _cover(self._unread, self.seen + 1, seq - 1)
-                if kind in _MAIL:
-                    _cover(self._unread, seq, seq)
+            elif kind in _MAIL and (seq != self.mail_through + 1 or not self._collect(entry)):
+                _cover(self._unread, seq, seq)
             self._weight += len(entry.payload) + ENTRY_BYTES
             if kind in _COMMONEST:
                 self.records.setdefault(entry.run, []).append(entry)
@@ -78,18 +78,26 @@ class ActorLog:
                     raise damaged(seq) from error
             self.seen = seq
         if through > self.seen:
+            self._pass_over(through, skips_mail)
+
+    def _pass_over(self, through: int, may_be_mail: bool) -> None:
+        if may_be_mail:
             _cover(self._unread, self.seen + 1, through)
-            self.seen = through
+        elif self.mail_through == self.seen:
+            self.mail_through = through
+        self.seen = through
 
     @property
     def refill_through(self) -> int:
         return self._unread[0][1] if self._unread else self.seen
 
-    def refill(self, entries: list[Entry]) -> None:
+    def refill(self, entries: list[Entry], through: int) -> None:
         """Take more mail from a plain read of what follows `mail_through`."""
         for entry in entries:
             if entry.seq > self.seen or not self._collect(entry):
                 break
+        else:
+            self.mail_through = max(self.mail_through, min(through, self.seen))
         unread = self._unread
         while unread and unread[0][1] <= self.mail_through:
             unread.popleft()

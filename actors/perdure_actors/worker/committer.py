@@ -232,9 +232,9 @@ class Committer:
             if type(reply) is int:  # nobody else has appended
                 self._ingest(last, last, own)
             else:
-                through, top, others = Page.of(reply[1])
+                through, top, others, skips_mail = Page.of(reply[1])
                 entries = others + [entry for entry in own if entry.seq <= through]
-                self._ingest(through, top, sorted(entries, key=_by_seq))
+                self._ingest(through, top, sorted(entries, key=_by_seq), skips_mail)
         except Unreadable as error:
             self._owner.damaged(error)
         if self._waiters:
@@ -255,8 +255,10 @@ class Committer:
         else:
             self._end(True)
 
-    def _ingest(self, through: int, top: int, entries: list[Entry]) -> None:
-        self.actor_log.extend(entries, through)
+    def _ingest(
+        self, through: int, top: int, entries: list[Entry], skips_mail: bool = False
+    ) -> None:
+        self.actor_log.extend(entries, through, skips_mail)
         if top > self._top:
             self._top = top
         if not self.loaded:
@@ -304,5 +306,5 @@ class Committer:
         if found is None or found.incarnation != self.incarnation:
             self._end(True)
         else:
-            actor_log.refill(found.page.entries)
+            actor_log.refill(found.page.entries, found.page.through)
             self._owner.wake()

@@ -10,6 +10,7 @@ from perdure_streams.protocol.constants import (
     FINALIZER_AWAITED,
     FINALIZER_COMMAND,
     FINALIZER_VOLATILE,
+    MOST_WORDS,
 )
 from perdure_streams.protocol.entries import Ask, Entry
 
@@ -144,6 +145,11 @@ class Commit:
     def snapshot(self, base: int, payload: bytes, trim: int, needed: int) -> None:
         self.size += len(payload)
         self._add("snapshot", base, payload, trim, needed)
+
+    def remove(self, numbers: Sequence[int]) -> None:
+        """Take committed entries out of the stream. Their numbers are never used again."""
+        for at in range(0, len(numbers), MOST_WORDS):
+            self._add("remove", *numbers[at : at + MOST_WORDS])
 
     def reached(self, seq: int) -> None:
         """The active run's handler has been fed up to here, so its next owner replays that far."""

@@ -1,11 +1,19 @@
--- Storing a snapshot, and trimming the entries that it stands for.
-
--- An item that XRANGE returns is {id, fields}, and an entry's id is '0-' and its number.
-local function seq_of(item) return tonumber(string.match(item[1], '%-(%d+)')) end
+-- Storing a snapshot, and removing entries: those that it stands for, or single ones.
 
 local function trim(actor, through)
-  call('XTRIM', P .. KEY_STREAM .. actor.address, 'MINID', format('0-%d', through + 1))
+  local removed = call('XTRIM', P .. KEY_STREAM .. actor.address, 'MINID', format('0-%d', through + 1))
+  if actor.holes then
+    local holes = actor.holes - (through - (actor.floor or 0) - removed)
+    set(actor, 'holes', holes > 0 and holes or nil)
+  end
   set(actor, 'floor', through)
+end
+
+-- Leaves holes in the stream. The arguments after the commit are the entries' numbers.
+function effects.remove(actor, _, ...)
+  local ids = {...}
+  for i = 1, #ids do ids[i] = '0-' .. ids[i] end
+  set(actor, 'holes', (actor.holes or 0) + call('XDEL', P .. KEY_STREAM .. actor.address, unpack(ids)))
 end
 
 -- The snapshot stands for the entries up to `base`, and unfinished runs need those from `needed` on.

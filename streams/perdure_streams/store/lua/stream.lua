@@ -39,14 +39,24 @@ local function read_page(key, start, most, largest)
   return items, true
 end
 
+-- An item that XRANGE returns is {id, fields}, and an entry's id is '0-' and its number.
+local function seq_of(item) return tonumber(string.match(item[1], '%-(%d+)')) end
+
+-- Whether the only entries missing from the stream are those that were removed on purpose.
+local function is_intact(actor)
+  return call('XLEN', P .. KEY_STREAM .. actor.address) + (actor.holes or 0) == actor.top - (actor.floor or 0)
+end
+
 -- Adds entries `low` to `high` to `into`, while the page and the batch's budget last. Returns the
 -- last number covered.
 local function read_range(actor, low, high, into)
   while low <= high and #into < PAGE and batch.budget > 0 do
-    local stop = math.min(high, low + math.min(fitting(actor.largest), PAGE - #into) - 1)
-    local items = call('XRANGE', P .. KEY_STREAM .. actor.address, format('0-%d', low), format('0-%d', stop))
-    if #items <= stop - low and low > (actor.floor or 0) then
-      -- Some are missing. An entry with no fields is what readers refuse as damaged.
+    local most = math.min(fitting(actor.largest), PAGE - #into)
+    local items = call('XRANGE', P .. KEY_STREAM .. actor.address, format('0-%d', low), format('0-%d', high),
+      'COUNT', most)
+    local stop = #items < most and high or seq_of(items[most])
+    if #items <= stop - low and low > (actor.floor or 0) and not is_intact(actor) then
+      -- An entry with no fields is what readers refuse as damaged.
       items = {{format('0-%d (or one up to 0-%d)', low, stop), {}}}
     end
     spend(items)
@@ -57,7 +67,8 @@ local function read_range(actor, low, high, into)
 end
 
 -- What the owner needs after `seen`: everything but the gaps and its own entries from `first` to
--- `last`. Returns the last number covered, the stream's last number, and the entries.
+-- `last`. Returns the last number covered, the stream's last number, the entries, and 1 if it may
+-- have passed over mail.
 local function scan(actor, seen, first, last)
   local top, entries = actor.top, {}
   if seen == top or (first == seen + 1 and last == top) then return {top, top, entries} end
@@ -79,7 +90,7 @@ local function scan(actor, seen, first, last)
     end
     seen = math.max(seen, skip[2])
   end
-  return {seen, top, entries}
+  return {seen, top, entries, #skips > (first and 2 or 1) and 1 or 0}
 end
 later.scan = scan
 

@@ -23,10 +23,12 @@ class Page(NamedTuple):
     through: int
     top: int
     entries: list[Entry]
+    #: Whether the numbers that it lacks may be mail. Otherwise they are holes.
+    skips_mail: bool = False
 
     @classmethod
     def of(cls, reply: list[Any]) -> "Page":
-        return cls(reply[0], reply[1], decode_range(reply[2]))
+        return cls(reply[0], reply[1], decode_range(reply[2]), reply[3:] == [1])
 
 
 class Loaded(NamedTuple):
