@@ -12,6 +12,7 @@ from functools import partial
 from pydoc_data.topics import topics
 
 from benchmarks.features import Figure
+from perdure_streams.redact.excerpts import excerpt
 from perdure_streams.redact.sanitizer import Sanitizer
 from perdure_streams.vault import Vault, new_data_key
 from tests.streams.redact import labelled
@@ -76,18 +77,17 @@ def throughput() -> list[Figure]:
 def small_values(number: int) -> list[Figure]:
     text = ("The quick brown fox jumps over the lazy dog. " * 50)[:1500]
     arguments = {"query": "cats", "n": 3}
-    message = {"role": "user", "text": "I am ada@example.org. " + text}
+    message = {"role": "user", "text": text}
     sealed = vault.seal(message, "value")
     jobs = {
-        "Seal a clean 200-byte string": partial(vault.seal, text[:200], "value"),
-        "Seal a clean small dict": partial(vault.seal, arguments, "value"),
-        "Seal a small dict with a secret": partial(vault.seal, {"n": 3, "password": "x"}, "value"),
-        f"Seal 1,500 characters and an email address, into {len(sealed):,} bytes": (
+        "Seal a 200-byte string": partial(vault.seal, text[:200], "value"),
+        "Seal a small dict": partial(vault.seal, arguments, "value"),
+        f"Seal 1,500 characters, into {len(sealed):,} bytes": (
             partial(vault.seal, message, "value")
         ),
         "Open that": partial(vault.open, sealed),
-        "Preview a step's small arguments": partial(sanitizer.preview, arguments),
-        "Preview 15 MB of arguments": partial(sanitizer.preview, {"history": [text] * 10_000}),
+        "Cut an excerpt of a step's small arguments": partial(excerpt, arguments),
+        "Cut one of 15 MB of arguments": partial(excerpt, {"history": [text] * 10_000}),
         "Mask one word of streamed text": partial(sanitizer.stream().feed, " words"),
     }
     return [Figure(name, seconds(job, number) * 1e6, "µs") for name, job in jobs.items()]

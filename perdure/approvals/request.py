@@ -126,7 +126,7 @@ class _Request:
         large = vault.size(shown) > INLINE_BYTES
         inline, after = (asked | {"args": None}, position) if large else (asked, None)
         # Sealed, since the shard's history may outlast the deletion of this run.
-        row = vault.seal_opaque([inline, hold.reply_address, run.address, after], "A request")
+        row = vault.seal([inline, hold.reply_address, run.address, after], "A request")
         order, details = self.order.target, {"id": id, "row": row}
         details["reaches"] = " ".join(self.reaches.values())
         hold.request(order, "ask", details, key=f"{hold.key} ask")

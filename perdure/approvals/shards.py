@@ -100,7 +100,7 @@ class ApprovalShard(Actor):
         return getattr(self, "_" + verb)(at, **details)
 
     def _ask(self, at: Transaction, id: str, row: bytes, reaches: str) -> None:
-        self.requests[id] = at.vault.seal_opaque([at.sent, *at.vault.open(row)], "A request")
+        self.requests[id] = at.vault.seal([at.sent, *at.vault.open(row)], "A request")
         if reaches:
             self.reaches[id] = reaches
         if grant := self._standing(at, reaches):
@@ -132,7 +132,7 @@ class ApprovalShard(Actor):
             if not self._has_room(at):
                 return CROWDED
             reach = next(word for word in self.reaches[id].split() if word.startswith(scope))
-            self.grants[reach] = at.vault.seal_opaque(list(vars(grant).values()), "A grant")
+            self.grants[reach] = at.vault.seal(list(vars(grant).values()), "A grant")
             covered = [other for other, words in self.reaches.items() if reach in words]
         self._allow(at, id, grant)
         for other in covered:

@@ -23,7 +23,6 @@ from perdure_actors.model.hooks import Attempt, Middleware, RunInfo
 from perdure_streams.codec.exceptions import dump_exception, failure_line
 from perdure_streams.protocol.entries import Continue, End, Entry, Parked
 from perdure_streams.redact.sanitizer import Sanitizer
-from perdure_streams.vault import view
 
 # Not the global propagator: that would add baggage, and a message's options are public.
 _PROPAGATOR = TraceContextTextMapPropagator()
@@ -93,9 +92,9 @@ class Tracing(Middleware):
             start_time=started * NANOSECONDS,
         )
         if outcome == "failed":
-            self._fail(span, view(entry.payload))
+            self._fail(span, self._sanitizer.view(run.vault.open(entry.payload)))
         elif isinstance(entry, Parked):
-            span.set_status(StatusCode.ERROR, entry.reason)
+            span.set_status(StatusCode.ERROR, run.vault.show_note(entry.reason))
         span.end(entry.time * NANOSECONDS)
 
     def _is_users(self, run: RunInfo) -> bool:

@@ -1,24 +1,35 @@
-"""Turns values into stored payloads and back, sealing those that have something to hide.
+"""Turns values into stored payloads and back. Each is sealed, and compressed first if that pays.
 
 A payload is one of:
 
-    0  packed value
-    1  view's length (2 bytes)  packed view  salt (8)  nonce (12)  ciphertext and tag
-    2                                        salt (8)  nonce (12)  ciphertext and tag
+    7                           salt (4)  nonce (12)  the packed value, encrypted, and its tag
+    11  the packed size (4)     salt (4)  nonce (12)  its zstd frame, encrypted, and its tag
 
-All that precedes the salt is authenticated too. AES-GCM with random nonces is safe for about 2**32
-messages a key, which a busy app would pass. So the data key encrypts nothing itself: each salt
-derives a key, and a vault draws a new salt long before that count. Nonces are random because a
-counter would repeat in a forked process or a restored machine.
+Format 1 stored these, which are only read:
+
+    0   packed value
+    1   view's length (2)  view  salt (8)  nonce (12)  the packed value, encrypted, and its tag
+    2                            salt (8)  nonce (12)  the same
+
+The first byte 4 is kept for a reference to a large value. Marker 0 is believed with no proof, so 7
+and 11 each differ from every other marker in two bits or more. All that precedes the salt is
+authenticated too.
+
+AES-GCM with random nonces is safe for about 2**32 messages a key, which a busy app would pass. So
+the data key encrypts nothing itself: each salt derives a key, and a vault draws a new salt long
+before that count.
 """
 
+import base64
 import hashlib
-import itertools
 import os
 import secrets
 from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakSet
+from zlib import crc32
 
+import zstandard
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
@@ -31,11 +42,21 @@ from perdure_streams.redact.regex import encode
 from perdure_streams.redact.sanitizer import Sanitizer
 
 SEAL_KEY_CHARS = 32
-OPAQUE_VIEW = "[sealed]"
 
-_CLEAR, _VIEWED, _OPAQUE = b"\0", b"\1", b"\2"
-_KEY, _SALT, _NONCE, _TAG = 32, 8, 12, 16
-_SEALS_PER_SALT = 2**24
+_CLEAR, _VIEWED, _OPAQUE, _SEALED, _COMPRESSED = b"\0", b"\1", b"\2", b"\7", b"\x0b"
+_KEY, _SALT, _SHORT_SALT, _NONCE, _TAG, _SIZE = 32, 8, 4, 12, 16, 4
+# Below this, compressing takes longer than all the rest of sealing, and saves a few dozen bytes.
+_COMPRESS_FROM = 256
+# Nonces are drawn in bulk for values up to this size, beyond which the time is spent elsewhere.
+_POOLED_UP_TO = 4096
+_NONCES_PER_POOL, _POOLS_PER_SALT = 128, 2**17
+_AS_TEXT = "sealed:"
+_DAMAGED = "A stored payload is damaged. Restore the data from a backup."
+
+# Taking one off a list is atomic, so threads and re-entrant calls never share one.
+_compressors: list[zstandard.ZstdCompressor] = []
+_decompressors: list[zstandard.ZstdDecompressor] = []
+_vaults: WeakSet["Vault"] = WeakSet()
 
 
 def generate_seal_key() -> str:
@@ -65,12 +86,14 @@ def unwrap_key(wrapped: bytes, seal_key: str) -> bytes:
         ) from None
 
 
-def view(payload: bytes) -> Any:
-    """What may be shown of a payload. Needs no key."""
-    if payload[:1] == _CLEAR:
-        return unpack(payload[1:])
-    size = _header_size(payload)
-    return unpack(payload[3:size]) if payload[:1] == _VIEWED else OPAQUE_VIEW
+def is_sealed(payload: bytes) -> bool:
+    """Whether opening it proves that it is whole. Only format 1 stored payloads that are not."""
+    return payload[:1] != _CLEAR
+
+
+def opened_size(payload: bytes) -> int:
+    """About how many bytes opening it gives, which is what that costs. Needs no key."""
+    return int.from_bytes(payload[1 : 1 + _SIZE]) if payload[:1] == _COMPRESSED else len(payload)
 
 
 class Vault:
@@ -80,40 +103,82 @@ class Vault:
         self.sanitizer = sanitizer
         self._cipher = lru_cache(1024)(partial(_payload_cipher, data_key))
         self._hash = hashlib.blake2b(key=_derive(data_key, b"", b"digest"), digest_size=16)
-        self._seals = itertools.count(1)
-        self._salt = os.urandom(_SALT)
+        self._salt, self._pools = b"", 0
+        self._nonces: list[int] = []
+        _vaults.add(self)
 
     def seal(self, plain: Any, what: str, limit: int = PAYLOAD_BYTES) -> bytes:
-        """The payload for a value: clear if its view hides nothing, else sealed beside a view."""
+        """The payload for a value. The limit is on its size before compression."""
         packed = pack(plain)
         if len(packed) > limit:
             check_size(what, len(packed), limit)
-        if not self.sanitizer.changes(plain, packed):
-            return _CLEAR + packed
-        brief = pack(self.sanitizer.brief(plain, min(max(len(packed) // 8, 200), 2000)))
-        return self._encrypt(_VIEWED + len(brief).to_bytes(2) + brief, packed)
-
-    def seal_opaque(self, plain: Any, what: str, limit: int = PAYLOAD_BYTES) -> bytes:
-        """A payload that is always sealed and has no view."""
-        packed = pack(plain)
-        check_size(what, len(packed), limit)
-        return self._encrypt(_OPAQUE, packed)
+        return self.seal_packed(packed)
 
     def open(self, payload: bytes) -> Any:
         """The exact value."""
-        if payload[:1] == _CLEAR:
-            return unpack(payload[1:])
-        salt = _header_size(payload)
-        nonce, body = salt + _SALT, salt + _SALT + _NONCE
-        cipher = self._cipher(payload[salt:nonce])
-        sealed = memoryview(payload)[body:]
+        return unpack(self.open_packed(payload))
+
+    def seal_packed(self, packed: bytes) -> bytes:
+        """The payload for a value that has been packed already."""
+        header, body = _SEALED, packed
+        if len(packed) >= _COMPRESS_FROM:
+            frame = _compress(packed)
+            if len(frame) + _SIZE < len(packed):
+                header, body = _COMPRESSED + len(packed).to_bytes(_SIZE), frame
         try:
-            return unpack(cipher.decrypt(payload[nonce:body], sealed, payload[:salt]))
-        except InvalidTag:
-            raise Unreadable(
-                "A sealed payload is damaged, or was written by another app. "
-                "Restore the data from a backup."
-            ) from None
+            drawn = self._nonces.pop()
+        except IndexError:
+            drawn = self._draw_nonces()
+        if len(body) > _POOLED_UP_TO:
+            nonce = os.urandom(_NONCE)
+        else:
+            # Machines that are restored from one snapshot have the same pool, and are not told.
+            # With the checksum mixed in, they still give different texts different nonces.
+            nonce = (drawn ^ crc32(body)).to_bytes(_NONCE)
+        salt = self._salt
+        return b"".join((header, salt, nonce, self._cipher(salt).encrypt(nonce, body, header)))
+
+    def open_packed(self, payload: bytes) -> bytes:
+        """The value as it was packed."""
+        marker = payload[:1]
+        if marker == _SEALED:
+            return self._decrypt(payload, 1, _SHORT_SALT)
+        if marker == _COMPRESSED:
+            # Nothing is decompressed until the tag has shown that a vault wrote it, within a limit.
+            return _decompress(self._decrypt(payload, 1 + _SIZE, _SHORT_SALT))
+        if marker == _CLEAR:
+            return payload[1:]
+        if marker == _VIEWED:
+            return self._decrypt(payload, 3 + int.from_bytes(payload[1:3]), _SALT)
+        if marker == _OPAQUE:
+            return self._decrypt(payload, 1, _SALT)
+        raise Unreadable(_DAMAGED)
+
+    def seal_as_text(self, plain: Any) -> str:
+        """A payload for a field that holds text."""
+        return _AS_TEXT + base64.b64encode(self.seal_packed(pack(plain))).decode()
+
+    def open_text(self, text: str) -> Any:
+        """The value that `seal_as_text` was given."""
+        try:
+            return self.open(base64.b64decode(text.removeprefix(_AS_TEXT), validate=True))
+        except ValueError:
+            raise Unreadable(_DAMAGED) from None
+
+    def show_note(self, note: str) -> str:
+        """Why a run is parked, from `seal_as_text`, and sanitized. Format 1 stored the text."""
+        if note.startswith(_AS_TEXT):
+            try:
+                note = self.open_text(note)
+            except Unreadable:
+                note = _DAMAGED  # what is parked for damage must still be listed, and deleted
+        return self.sanitizer.text(note).encode(errors="replace").decode()
+
+    def show_arguments(self, stored: bytes | str) -> str:
+        """The sanitized line for a call's sealed excerpt. Format 1 stored the line."""
+        if isinstance(stored, str):
+            return stored
+        return self.sanitizer.preview(self.open_packed(stored))
 
     def size(self, plain: Any) -> int:
         """How many bytes a value counts for against the limit on a payload."""
@@ -129,19 +194,57 @@ class Vault:
         state.update(canonical(plain))
         return state.digest()
 
-    def _encrypt(self, header: bytes, packed: bytes) -> bytes:
-        if next(self._seals) % _SEALS_PER_SALT == 0:
-            self._salt = os.urandom(_SALT)
-        salt, nonce = self._salt, os.urandom(_NONCE)
-        return b"".join((header, salt, nonce, self._cipher(salt).encrypt(nonce, packed, header)))
+    def _draw_nonces(self) -> int:
+        """Fills the pool, and gives one more. In a handler `os.urandom` has to walk the stack."""
+        if self._pools % _POOLS_PER_SALT == 0:
+            self._salt = os.urandom(_SHORT_SALT)
+        self._pools += 1
+        data = os.urandom(_NONCE * _NONCES_PER_POOL)
+        first, *rest = (int.from_bytes(data[n : n + _NONCE]) for n in range(0, len(data), _NONCE))
+        self._nonces = rest
+        return first
+
+    def _decrypt(self, payload: bytes, header: int, salt_size: int) -> bytes:
+        nonce = header + salt_size
+        body = nonce + _NONCE
+        if len(payload) <= body + _TAG:
+            raise Unreadable(_DAMAGED)
+        cipher = self._cipher(payload[header:nonce])
+        try:
+            return cipher.decrypt(payload[nonce:body], memoryview(payload)[body:], payload[:header])
+        except InvalidTag:
+            raise Unreadable(
+                "A sealed payload is damaged, or was written by another app. "
+                "Restore the data from a backup."
+            ) from None
 
 
-def _header_size(payload: bytes) -> int:
-    marker = payload[:1]
-    size = 3 + int.from_bytes(payload[1:3]) if marker == _VIEWED else 1
-    if marker not in (_VIEWED, _OPAQUE) or len(payload) <= size + _SALT + _NONCE + _TAG:
-        raise Unreadable("A stored payload is damaged. Restore the data from a backup.")
-    return size
+def _forget_nonces() -> None:
+    for vault in _vaults:
+        vault._nonces, vault._pools = [], 0
+
+
+os.register_at_fork(after_in_child=_forget_nonces)
+
+
+def _compress(packed: bytes) -> bytes:
+    try:
+        compressor = _compressors.pop()
+    except IndexError:
+        compressor = zstandard.ZstdCompressor()
+    frame = compressor.compress(packed)
+    _compressors.append(compressor)
+    return frame
+
+
+def _decompress(frame: bytes) -> bytes:
+    try:
+        decompressor = _decompressors.pop()
+    except IndexError:
+        decompressor = zstandard.ZstdDecompressor()
+    packed = decompressor.decompress(frame)
+    _decompressors.append(decompressor)
+    return packed
 
 
 def _derive(key: bytes, salt: bytes, purpose: bytes) -> bytes:

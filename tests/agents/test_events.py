@@ -22,7 +22,6 @@ from perdure import (
 from perdure.approvals.index import pinned
 from perdure.lowlevel import Reader
 from perdure_streams.store.operations import reading
-from perdure_streams.vault import view
 from tests.support.processes import phase, until
 
 
@@ -286,7 +285,6 @@ async def test_an_apps_own_secrets_are_masked_everywhere_and_exact_for_its_code(
         stored = [e async for e in reading.history(app.client.store, "/" + run.id, 0)]
     assert "".join(event.data for event in events if event.kind == "chunk") == "see [secret] now"
     assert [event.data for event in events if event.kind == "event"] == [private]
-    assert [view(entry.payload) for entry in stored if entry.name == "found"] == [masked]
     assert not any(secret in repr(stored) for secret in ("blue-heron", "ACME-123456"))
 
 

@@ -121,13 +121,14 @@ class DryRun:
         """The result of a step is not known here, so this goes on only past one that has none."""
         replay, looked_at = execution.replay, 0
         found: dict[str, str] = {}
-        nothing = self.client.store.vault.seal(None, "A result")
+        vault = self.client.store.vault
+        nothing = vault.seal(None, "A result")
         for _ in range(MOST_ADDED):
             if replay.divergence is not None or not replay.has_gone_further():
                 break
             calls = replay.calls()
             new = [call for call in calls[looked_at:] if call.acts and self._has_no_record(call)]
-            found = {call.name: call.shown for call in new} | found
+            found = {call.name: vault.sanitizer.preview(call.excerpt) for call in new} | found
             void = [call for call in new if call.step and call.step.signature.returns_nothing]
             if not void:
                 break

@@ -38,6 +38,7 @@ class Opener(Protocol):
     """A vault, or what stands in for one."""
 
     def open(self, payload: bytes) -> Any: ...
+    def show_note(self, note: str) -> str: ...
 
 
 def event_of(entry: Entry, vault: Opener, only: Container[str] | None = None) -> Event | None:
@@ -59,7 +60,7 @@ def _event_of(entry: Entry, vault: Opener, only: Container[str] | None) -> Event
         given, produced, cost = entry.amounts
         data = {"input_tokens": given, "output_tokens": produced, "cost": cost / NANO}
     elif isinstance(entry, kinds.Parked):
-        data = entry.reason
+        data = vault.show_note(entry.reason)
     call = "" if isinstance(entry, (*kinds.MAIL, kinds.End, kinds.Cancel)) else entry.key
     return Event(entry.seq, kind, entry.name, data, moment(entry.time), entry.run, call)
 

@@ -23,7 +23,7 @@ from perdure_streams.vault import Vault
 
 def status_of(record: RunRecord, vault: Vault) -> Status:
     phase, note = Phase(record.phase), record.note or None
-    error = note if phase is Phase.PARKED else None
+    error = vault.show_note(note) if note and phase is Phase.PARKED else None
     if record.failure:
         error = failure_line(vault.open(record.failure))
     if phase is Phase.QUEUED and not note and record.active not in ("", record.id):

@@ -85,7 +85,7 @@ class Hold(Protocol):
         """Append an event, whose payload is from `Vault.seal`. Each needs a name of its own."""
 
     def held(self, what: str) -> AbstractAsyncContextManager[Any]:
-        """Wait for the answer, and give it to the block. `what` is shown as what is waited for."""
+        """Wait for the answer, and give it to the block. `what` is waited for, and is public."""
 
     def blame(self, error: BaseException, timer: TimerHandle | None = None) -> BaseException:
         """Mark an error as caused by the answer: if it ends the run, a resume asks again.

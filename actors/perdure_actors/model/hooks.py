@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from perdure_streams.errors import ConfigError
 from perdure_streams.protocol.entries import Entry, Usage
+from perdure_streams.vault import Vault
 
 
 @dataclass(slots=True)
@@ -30,6 +31,8 @@ class RunInfo:
     mail: int
     #: Whether it is a run of the app's own code, and not of perdure's or an extension's.
     of_app: bool
+    #: Opens what its entries hold.
+    vault: Vault
     #: Whether it was over at once, so that its end is its only entry.
     instant: bool = False
     #: What its handler raised, once it has failed.

@@ -123,7 +123,10 @@ def refusal(status: str, run_id: str, detail: bytes, vault: Vault) -> BaseExcept
     if status == constants.PHASE_FAILED:
         return load_exception(vault.open(detail))
     kind, text = _REFUSALS[status]
-    error = kind(text.format(run=run_id, detail=detail.decode(errors="replace")))
+    said = detail.decode(errors="replace")
+    if status == constants.PHASE_PARKED:
+        said = vault.show_note(said)
+    error = kind(text.format(run=run_id, detail=said))
     if isinstance(error, errors.ResumeRefused):
         error.run_id = run_id
     return error

@@ -34,7 +34,7 @@ class Propagation:
             if (value := variable.get(_UNSET)) is not _UNSET
         }
         if values:
-            options[OPTION] = vault.seal_opaque(values, "The context to propagate", MOST_BYTES)
+            options[OPTION] = vault.seal(values, "The context to propagate", MOST_BYTES)
 
     def restore(self, options: dict[str, Any], vault: Vault) -> None:
         """Set them in the current context. One that the app no longer lists is left out."""

@@ -11,7 +11,7 @@ from perdure_streams.errors import Unreadable
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry, Patch, damaged
 from perdure_streams.protocol.limits import MIB, STATE_BYTES
-from perdure_streams.vault import OPAQUE_VIEW, Vault, view
+from perdure_streams.vault import Vault, is_sealed, opened_size
 
 MAILBOX_ENTRIES = 1024
 MAILBOX_BYTES = 16 * MIB
@@ -51,7 +51,7 @@ class ActorLog:
         self._state: dict[str, Any] = {}
         self._version = 0
         self._patches: list[Patch] | None = []
-        self._weight, self._snapshot_size = 0, len(snapshot)
+        self._weight, self._snapshot_size = 0, opened_size(snapshot)
         if snapshot:
             self._restore(snapshot)
 
@@ -177,7 +177,7 @@ class ActorLog:
             self.next_mail()
 
     def _apply(self, patch: Patch) -> None:
-        self._weight += len(patch[2])
+        self._weight += opened_size(patch[2])
         if self._patches is not None:
             self._patches.append(patch)
 
@@ -241,13 +241,13 @@ class ActorLog:
             records,
             list(stretches),
         ]
-        payload = self._vault.seal_opaque(content, "An actor's snapshot", 4 * STATE_BYTES)
-        self._weight, self._snapshot_size = 0, len(payload)
+        payload = self._vault.seal(content, "An actor's snapshot", 4 * STATE_BYTES)
+        self._weight, self._snapshot_size = 0, opened_size(payload)
         return payload
 
     def _restore(self, snapshot: bytes) -> None:
         try:
-            if view(snapshot) != OPAQUE_VIEW:
+            if not is_sealed(snapshot):
                 raise ValueError("only its seal vouches for its shape")
             *content, stretches = self._vault.open(snapshot)
             self._state, self._version, self.mail_through, ended, self.changed_at, records = content

@@ -6,7 +6,8 @@ from typing import Any
 
 from perdure_actors.api.steps import Step
 from perdure_streams.protocol.commits import Commit
-from perdure_streams.protocol.entries import Entry
+from perdure_streams.protocol.entries import Entry, Shown
+from perdure_streams.vault import Vault
 
 
 class Call:
@@ -25,8 +26,10 @@ class Call:
         self.write: Callable[[Commit], object] | None = None
         self.step: Step[..., Any] | None = None
         self.payload: Any = None
-        #: Its arguments, sanitized and short.
-        self.shown = ""
+        #: The start of its arguments, packed and not masked.
+        self.excerpt = b""
+        #: A timer's description, or a hold's label.
+        self.label = ""
         #: The run that it starts, if any.
         self.about = ""
         #: A record under another name, or of another function, that it may well be the call of.
@@ -47,6 +50,10 @@ class Call:
     def acts(self) -> bool:
         """Whether it runs the user's code: as a step, a task or an actor's handler."""
         return self.step is not None or self.starts_run
+
+    def stored_excerpt(self, vault: Vault) -> Shown:
+        """What its record keeps of its arguments."""
+        return vault.seal_packed(self.excerpt) if self.excerpt else self.label
 
 
 class Stop(Call):

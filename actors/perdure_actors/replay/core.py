@@ -123,6 +123,7 @@ class Replay:
         self.holds: set[Call] = set()
         #: By name: the last drain of signals since the handler woke, and how far it saw.
         self.drained: dict[str, tuple[int, int]] = {}
+        self._vault = vault
         self._known = known or journal.last_own
         self.replaying = journal.start is not None
         self._calls: dict[str, Call] = {}
@@ -456,7 +457,7 @@ class Replay:
         span = milliseconds(delay)
         call = timer.call = self.timer(f"t{span}", span, False, f"a timer of {span / 1000:g} s")
         call.waiter = timer
-        self._start_waiting(call, call.shown)
+        self._start_waiting(call, call.label)
         timer.millisecond = round(timer.when() * 1000)
         if self.rules.fires_timers_together:
             self._timers.setdefault(timer.millisecond, {})[id(timer)] = timer
@@ -476,7 +477,7 @@ class Replay:
                 commit.arm(self.run, call.key, span, absolute)
                 call.recorded = True
 
-        call.write, call.shown = write, shown
+        call.write, call.label = write, shown
         return call
 
     def disarm(self, timer: Timer) -> None:
@@ -534,7 +535,9 @@ class Replay:
                 continue
             policy = self.journal.policy_for(old)
             if policy == "park":
-                self.divergence = divergence(call, old, old.key in self.journal.earlier)
+                self.divergence = divergence(
+                    self._vault, call, old, old.key in self.journal.earlier
+                )
                 return False
             # An earlier attempt's child is taken over, if it can be, as the call is made.
             if policy == "keep" and self.journal.children.get(old.key) is not old:

@@ -6,15 +6,16 @@ from perdure_actors.replay.call import Call
 from perdure_actors.replay.matching import stored_origin
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry
+from perdure_streams.vault import Vault
 
 _RESTORE = f"Restore the code, or {fixes.KEEP_OR_RERUN} make the call anew."
 
 
-def divergence(call: Call, record: Entry, earlier: bool = False) -> str:
+def divergence(vault: Vault, call: Call, record: Entry, earlier: bool = False) -> str:
     """`earlier` says that the record is of an at-most-once call from before a fresh start."""
     recorded, attempted = (
-        f"{record.name}({getattr(record, 'shown', '')})",
-        f"{call.name}({call.shown})",
+        f"{record.name}({vault.show_arguments(getattr(record, 'shown', ''))})",
+        f"{call.name}({vault.sanitizer.preview(call.excerpt)})",
     )
     theirs, ours = Origin(*stored_origin(record) or ()), Origin(*call.origin or ())
     version_mismatch = recorded == attempted and bool(theirs.module) and theirs != ours

@@ -99,6 +99,7 @@ class Execution:
             resumed,
             mail.seq,
             definition.registry is not None,
+            vault,
         )
         replay = self.replay = Replay(mail.run, journal, registry, vault, started, horizon, known)
         scope = Scope(registry, vault, definition, self.info, replay, incarnation)

@@ -22,6 +22,7 @@ from perdure_streams.protocol.commands import Command
 from perdure_streams.protocol.commits import Commit
 from perdure_streams.protocol.constants import PHASE_DONE, PHASE_FAILED, REFUSED_DEADLOCK
 from perdure_streams.protocol.entries import Entry
+from perdure_streams.redact.excerpts import excerpt
 
 
 class Messenger:
@@ -47,7 +48,7 @@ class Messenger:
         if not call.recorded:
             made = command(call)
             if name:
-                call.shown = self.vault.sanitizer.preview(identity[-1])
+                call.excerpt = excerpt(identity[-1])
 
             def write(commit: Commit) -> None:
                 subject = about or str(made[1])
@@ -60,7 +61,7 @@ class Messenger:
                         0,
                         0,
                         verb,
-                        call.shown,
+                        call.stored_excerpt(self.vault),
                         subject,
                         call.passed,
                     )
@@ -286,12 +287,12 @@ class Messenger:
             prepare(hold)
             if hold.command is None:
                 raise InvalidArguments("A hold has nothing to ask. Call request() in its prepare.")
-            call.shown = hold.label
+            call.label = hold.label
             return hold.command
 
         hold.call = self._ask(identity, verbs.HOLD, address, command, effect=hold.write)
         if isinstance(record := self.replay.journal.issued.get(hold.key), kinds.Ask):
-            hold.label = record.shown
+            hold.label = self.vault.show_arguments(record.shown)
         return hold
 
     @asynccontextmanager

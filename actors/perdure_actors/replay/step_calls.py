@@ -14,6 +14,7 @@ from perdure_streams.codec.exceptions import load_exception
 from perdure_streams.errors import Unreadable
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry
+from perdure_streams.redact.excerpts import excerpt
 
 
 async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) -> Any:
@@ -45,7 +46,7 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
             call.variables.run(variable.set, value)
         if step.identity is None and len(args) + len(kwargs) > len(plain):
             call.passed = scope.passed_defaults(signature, plain, args, kwargs)
-        call.shown = vault.sanitizer.preview(plain)
+        call.excerpt = excerpt(plain)
         call.payload = signature.copy(args, kwargs) if step.identity else signature.load(plain)
         if replay.unclaimed:
             call.former = passed_over or scope.renamed(call, lambda name: [name, identity])

@@ -201,8 +201,9 @@ class Activation(Owner):
 
     def damaged(self, error: Unreadable) -> None:
         """The stream itself cannot be read, so there is no telling whose turn it is."""
-        reason = self.worker.store.vault.sanitizer.text(str(error))
-        log.error("The actor %r is parked: %s", self.committer.address, reason)
+        vault = self.worker.store.vault
+        reason = vault.seal_as_text(str(error))
+        log.error("The actor %r is parked: %s", self.committer.address, vault.show_note(reason))
         self.dispatcher.drop()  # nothing that it has read may go into the last commit
         self.committer.commit = Commit()
         self.committer.commit.quarantine(reason)
@@ -252,7 +253,8 @@ class Activation(Owner):
                 if entry.name == PHASE_FAILED:
                     self._variables_of(run).run(log_failure, worker.store.vault, entry, run)
             elif type(entry) is kinds.Parked:
-                log.warning("The run %r is parked. %s", entry.run, entry.reason)
+                reason = worker.store.vault.show_note(entry.reason)
+                log.warning("The run %r is parked. %s", entry.run, reason)
 
     def _variables_of(self, run: RunInfo | None) -> Context:
         """Those that its caller propagated, such as a request's id for the log."""

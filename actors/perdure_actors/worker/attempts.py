@@ -99,7 +99,7 @@ class StepRunner(StepInfo):
 
     @property
     def shown(self) -> str:
-        return self.call.shown
+        return self.worker.store.vault.sanitizer.preview(self.call.excerpt)
 
     @property
     def idempotency_key(self) -> str:
@@ -322,9 +322,8 @@ class StepRunner(StepInfo):
                 self._activation.wake()
                 raise asyncio.CancelledError("the run is being parked")
             self._once, self._once_steps = committer.building, (*self._once_steps, step.name)
-            begun = kinds.Begun(
-                *self._link.place, shown=call.shown, origin=call.origin, step=step.name
-            )
+            shown = call.stored_excerpt(self.worker.store.vault)
+            begun = kinds.Begun(*self._link.place, shown=shown, origin=call.origin, step=step.name)
             begun.effect, begun.passed = call.effect or None, call.passed
             self._link.commit.append(begun)
             if "parent" in self.run.options:
@@ -485,7 +484,7 @@ class StepRunner(StepInfo):
         at_once = ok and not self._in_thread and activation.execution is self._execution
         commit = activation.committer.commit if at_once else self._link.commit
         call, kind = self.call, kinds.Step if retry_in is None else kinds.Retry
-        own = (ok, call.shown, self.attempt, self._began, call.origin, call.passed)
+        own = (ok, call.stored_excerpt(vault), self.attempt, self._began, call.origin, call.passed)
         commit.append(kind(self.run.id, call.key, step.name, payload, 0, 0, *own))
         if retry_in is None:
             self._recorded = True

@@ -32,6 +32,8 @@ from perdure_streams.protocol.ids import split_address
 from perdure_streams.protocol.limits import CRASHES_TO_PARK, CRASHES_TO_THIN, MIB
 from perdure_streams.store.operations import reading
 
+# More than is ever shown, so that the sanitizer sees what follows the point where it cuts.
+REASON_CHARS = 10_000
 # Runs that need no step are committed together, up to these bounds.
 COMMIT_ENTRIES, COMMIT_BYTES = 256, 4 * MIB
 RECORD_SECONDS = 20e-6  # to load and replay one
@@ -474,7 +476,7 @@ class Dispatcher:
         self._activation.release(Resting(home, journal.message.name, version).queue, again=True)
 
     def _park(self, run: str, reason: str) -> None:
-        reason = self.worker.store.vault.sanitizer.text(reason).encode(errors="replace").decode()
+        reason = self.worker.store.vault.seal_as_text(reason[:REASON_CHARS])
         self.committer.commit.append(kinds.Parked(run, reason=reason))
         self.committer.commit.park(run, reason)
         self._activation.release(

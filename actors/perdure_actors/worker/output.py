@@ -66,7 +66,7 @@ class StepOutput:
         text = self._masker.feed("".join(pieces)) + (self._masker.flush() if last else "")
         for at in range(0, len(text), CHUNK_CHARS):
             # Personal data may straddle two chunks, where no scan of either would find it.
-            payload = self._worker.store.vault.seal_opaque(text[at : at + CHUNK_CHARS], "A chunk")
+            payload = self._worker.store.vault.seal(text[at : at + CHUNK_CHARS], "A chunk")
             self._link.commit.append(kinds.Chunk(*self._link.place, payload, attempt=self._number))
             self.streamed = True
 

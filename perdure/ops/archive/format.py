@@ -23,6 +23,7 @@ from perdure_streams.protocol.entries import FORMAT, Entry, decode
 from perdure_streams.protocol.limits import MIB
 from perdure_streams.redact.sanitizer import Sanitizer
 from perdure_streams.store.admin.records import Record
+from perdure_streams.store.masks import rules_in
 from perdure_streams.store.settings import open_key
 from perdure_streams.vault import Vault
 
@@ -32,7 +33,9 @@ FRAME_BYTES = MIB
 LARGEST_FRAME = 2048 * MIB
 
 _STRICT = ConfigDict(strict=True)
-_HEADER = TypeAdapter(tuple[str, int, int, bytes], config=_STRICT)
+_HEADER: TypeAdapter[Any] = TypeAdapter(
+    tuple[str, int, int, bytes, str] | tuple[str, int, int, bytes], config=_STRICT
+)
 _RECORDS = TypeAdapter(tuple[tuple[str, str, tuple[bytes, ...]], ...], config=_STRICT)
 
 
@@ -45,6 +48,8 @@ class Header(NamedTuple):
     #: When the app was copied, in milliseconds on its server's clock.
     time: int
     wrapped_key: bytes
+    #: The app's own secret names and patterns, sealed. Format 1 has none.
+    masks: str = ""
 
 
 @dataclass
@@ -140,8 +145,10 @@ class Archive:
                         yield decode(int(items[at][2:]), *items[at + 1 : at + 6])
 
     def vault(self, seal_key: str) -> Vault:
-        """Its `open(entry.payload)` gives an exact value."""
-        return Vault(open_key(self.header.wrapped_key, seal_key), Sanitizer())
+        """Its `open(entry.payload)` gives an exact value. Its `sanitizer` is the app's."""
+        vault = Vault(open_key(self.header.wrapped_key, seal_key), Sanitizer())
+        vault.sanitizer.use_stored(rules_in(vault, self.header.masks))
+        return vault
 
     def verify(self, reached: Callable[[int], None] = lambda position: None) -> Summary:
         summary = Summary()

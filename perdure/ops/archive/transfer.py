@@ -48,7 +48,9 @@ async def export_app(
                     )
                 await store.pause(range(store.partitions))
                 total = sum(count.runs for count in (await reading.counts(store)).values())
-                header = Header(app.name, FORMAT, store.batcher(0).time, settings.wrapped_key)
+                header = Header(
+                    app.name, FORMAT, store.batcher(0).time, settings.wrapped_key, settings.masks
+                )
                 writer = Writer(file, header)
                 async with aclosing(dump(store)) as pages:
                     async for records in pages:
@@ -102,7 +104,9 @@ async def import_app(
             data_key = open_key(archive.header.wrapped_key, seal_key(topology))
         except ConfigError as error:
             raise _wrong_key(archive) if topology.seal_key else error from None
-        async with restoring(topology, app.name, data_key, wanted_partitions()) as restorer:
+        async with restoring(
+            topology, app.name, data_key, wanted_partitions(), archive.header.masks
+        ) as restorer:
             for records, position in archive.pages():
                 await restorer.add(records)
                 progress((size + 3 * position) // 4, size)

@@ -45,6 +45,7 @@ COMMANDS = {
         "export": ("archive:export_", "Write all of an app's data to an archive."),
         "import": ("archive:import_", "Fill an app that has no data from an archive."),
         "rotate-key": ("archive:rotate_key", "Move an app to a new seal key."),
+        "reset-masks": ("masks:reset_masks", "Forget secret patterns that the code has dropped."),
         "keygen": ("keygen:keygen", "Print a new seal key."),
     },
 }

@@ -77,7 +77,11 @@ class Check:
             self.runs.add(dry_run.mail.run, dry_run.name, Verdict.CALLS, reason)
         if outcome.divergence is not None:
             return Verdict.PARKS, outcome.divergence
-        return None if outcome.failure is None else (Verdict.FAILS, failure_line(outcome.failure))
+        return (
+            None
+            if outcome.failure is None
+            else (Verdict.FAILS, failure_line(self._store.vault, outcome.failure))
+        )
 
     async def _try_arguments(self, run: Status) -> None:
         """A run whose turn has not come has only its message to be at odds with."""

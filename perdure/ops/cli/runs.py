@@ -13,7 +13,7 @@ from perdure.ops.cli.errors import Refused
 from perdure.ops.cli.output import coloured, draw, note_if_more, print_json, since, table, text
 from perdure.ops.inspect.text import duration
 from perdure.ops.inspect.timeline import check_event
-from perdure.ops.inspect.views import state_view, status_view
+from perdure.ops.inspect.views import sanitized, state_view
 from perdure_actors.client.listing import Filter, statuses
 from perdure_actors.errors import RunNotFound
 from perdure_actors.model.status import Status
@@ -52,7 +52,7 @@ async def newest(app: App, where: Filter, most: int) -> list[Status]:
     found = []
     async with aclosing(statuses(app.client.store, where)) as matches:
         async for _, status in matches:
-            found.append(await status_view(app, status))
+            found.append(sanitized(status, app.sanitizer))
             if len(found) == most:
                 break
     return found

@@ -27,7 +27,6 @@ from perdure.ops.inspect.spans import Span
 from perdure.ops.inspect.text import duration
 from perdure.ops.inspect.timeline import Timeline, timeline
 from perdure.ops.inspect.tree import Node, tree
-from perdure.ops.inspect.views import knows_secrets, status_view
 from perdure_actors.client.stuck import why_stuck
 from perdure_actors.model.status import Phase
 
@@ -68,12 +67,7 @@ def show(
         )
         root = await tree(app.client.store, run)
         children = [child.status.id for child in root.children]
-        line.status = replace(await status_view(app, line.status), children=children)
-        for _, node in root.walk():
-            node.status = await status_view(app, node.status)
-        for span in line.spans:
-            if span.kind == "step" and span.state != "ok" and not knows_secrets(app):
-                span.value = None  # streamed text, of which there is no stored view
+        line.status = replace(line.status, children=children)
         return line, root, await why_stuck(app.client.store, run)
 
     line, root, advice = connected(existing_app(app), read)

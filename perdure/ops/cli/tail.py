@@ -13,7 +13,7 @@ from perdure.ops.cli.apps import connected, existing_app
 from perdure.ops.cli.output import compact, note_if_stuck, print_json, terminal, text
 from perdure.ops.cli.runs import existing_actor
 from perdure.ops.inspect.timeline import check_event, existing_run
-from perdure.ops.inspect.views import jsonable, knows_secrets, shown
+from perdure.ops.inspect.views import jsonable, shown
 from perdure_actors.client.events import event_of, follow, run_entries
 from perdure_actors.client.stuck import why_stuck
 from perdure_actors.model.status import Event
@@ -22,6 +22,7 @@ from perdure_streams.protocol.entries import Entry
 from perdure_streams.redact.sanitizer import Sanitizer
 from perdure_streams.store.operations import reading
 from perdure_streams.store.store import Store
+from perdure_streams.vault import Vault
 
 # A view shows no more of one text than this.
 LINE_CHARS = 2000
@@ -39,7 +40,7 @@ def tail(
 ) -> None:
     """Print the events of a run until it ends, or those of an actor.
 
-    With --json each is one line. Streamed text is shown only if the app's code is given.
+    With --json each is one line.
     """
     console = terminal()
 
@@ -84,10 +85,16 @@ async def _run_entries(store: Store, run_id: str, after: int, live: bool) -> Asy
 
 
 class _Views:
-    """Has no key, and opens a payload to its stored view."""
+    """Opens a payload to its view."""
+
+    def __init__(self, vault: Vault) -> None:
+        self._vault = vault
 
     def open(self, payload: bytes) -> Any:
-        return shown(payload)
+        return shown(self._vault, payload)
+
+    def show_note(self, note: str) -> str:
+        return self._vault.show_note(note)
 
 
 class _Lines:
@@ -111,10 +118,10 @@ class _Lines:
 
 
 async def _events(app: App, entries: AsyncIterator[Entry]) -> AsyncIterator[Event]:
-    views, streams = _Views(), dict[str, _Lines]()
+    views, streams = _Views(app.client.store.vault), dict[str, _Lines]()
     async for entry in entries:
         if isinstance(entry, kinds.Chunk):
-            if knows_secrets(app) and (chunk := event_of(entry, app.client.store.vault)):
+            if chunk := event_of(entry, app.client.store.vault):
                 for line in streams.setdefault(entry.key, _Lines(app.sanitizer)).feed(chunk):
                     yield line
         elif event := event_of(entry, views):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -21,6 +22,7 @@ from perdure_streams.errors import HistoryTrimmed
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.protocol.ids import actor_address, check_key, home
+from perdure_streams.store import masks
 from perdure_streams.store.operations import fleet, reading
 from perdure_streams.store.store import Store
 
@@ -196,10 +198,20 @@ async def workers(request: Request) -> Response:
     return page(request, "workers", workers=await _workers(_store(request)))
 
 
+def _route(path: str, view: Callable[[Request], Awaitable[Response]]) -> Route:
+    async def respond(request: Request) -> Response:
+        # A console outlives deploys, and each may add secret names and patterns.
+        store = _store(request)
+        await masks.refresh(store, store.vault)
+        return await view(request)
+
+    return Route(path, respond)
+
+
 ROUTES = [
-    Route("/", overview),
+    _route("/", overview),
     *(
-        Route(f"/{view.__name__}", view)
+        _route(f"/{view.__name__}", view)
         for view in (runs, run, actors, actor, approvals, schedules, workers)
     ),
 ]

@@ -62,6 +62,7 @@ class Fold:
         self._open: dict[str, Span] = {}
         # Only the spans that are shown in the end have their payloads decoded.
         self._payloads: dict[int, bytes] = {}
+        self._arguments: dict[int, kinds.Shown] = {}
         self._chunks: dict[int, list[bytes]] = {}
         self._waiting: dict[str, deque[str]] = {}
         self._early: dict[str, int] = {}
@@ -86,12 +87,14 @@ class Fold:
         return self._spans
 
     def described(self, span: Span) -> Span:
-        """With its value or error."""
+        """With its arguments, and its value or error."""
+        if span.seq in self._arguments:
+            span.detail = self._vault.show_arguments(self._arguments[span.seq])
         if span.seq in self._payloads:
             if span.state in ("failed", "retried"):
-                span.value, span.error = None, failure_line(self._payloads[span.seq])
+                span.value, span.error = None, failure_line(self._vault, self._payloads[span.seq])
             else:
-                span.value = shown(self._payloads[span.seq])
+                span.value = shown(self._vault, self._payloads[span.seq])
         elif span.seq in self._chunks:
             # Personal data may straddle two chunks, so they are masked as one text.
             text = "".join(map(self._vault.open, self._chunks[span.seq]))
@@ -155,7 +158,7 @@ class Fold:
     def _on_parked(self, entry: kinds.Parked) -> None:
         self._close("queue", entry.time)
         span = self._begin("parked", entry, "parked", "parked")
-        span.error = for_operators(self._vault.sanitizer.text(str(entry.reason)))
+        span.error = for_operators(self._vault.show_note(str(entry.reason)))
 
     def _on_takeover(self, entry: kinds.Takeover) -> None:
         for key, span in list(self._open.items()):
@@ -181,7 +184,7 @@ class Fold:
         return self._open.get(entry.key) or self._begin(entry.key, entry, "step", entry.name)
 
     def _on_begun(self, entry: kinds.Begun) -> None:
-        self._step(entry).detail = entry.shown
+        self._arguments[self._step(entry).seq] = entry.shown
 
     def _on_chunk(self, entry: kinds.Chunk) -> None:
         span = self._step(entry)
@@ -201,7 +204,8 @@ class Fold:
 
     def _on_step(self, entry: kinds.AttemptEnd) -> None:
         span = self._step(entry)
-        ok, span.detail, span.attempt, began = entry.ok, entry.shown, entry.attempt, entry.began
+        ok, span.attempt, began = entry.ok, entry.attempt, entry.began
+        self._arguments[span.seq] = entry.shown
         span.start = min(began or span.start, span.start)
         failure = "retried" if isinstance(entry, kinds.Retry) else "failed"
         self._close(entry.key, entry.time, "ok" if ok else failure)
@@ -212,7 +216,9 @@ class Fold:
     # Waits.
 
     def _on_ask(self, entry: kinds.Ask) -> None:
-        verb, detail, subject = entry.verb, entry.shown, entry.subject
+        verb, subject = entry.verb, entry.subject
+        if entry.name:
+            self._arguments[entry.seq] = entry.shown
         if verb == verbs.HOLD:
             service, key = split_address(subject)
             name = service.removeprefix("perdure.").removesuffix("s").lower()
@@ -221,10 +227,10 @@ class Fold:
         elif verb == verbs.WATCH:
             self._begin(entry.key, entry, "call", "result of", subject).run = subject
         elif verb == verbs.CALL and entry.name:
-            self._begin(entry.key, entry, "call", entry.name, detail).run = subject
+            self._begin(entry.key, entry, "call", entry.name).run = subject
         elif verb in (verbs.SEND, verbs.TELL, verbs.SIGNAL) and entry.name:
             kind = "signal" if verb == verbs.SIGNAL else "spawn"
-            self._point(entry, kind, entry.name, detail).run = subject
+            self._point(entry, kind, entry.name).run = subject
 
     def _on_reply(self, entry: kinds.Reply) -> None:
         span = self._close(entry.key, entry.time, "ok" if entry.name == "done" else "failed")

@@ -16,6 +16,7 @@ from perdure_streams.errors import InvalidArguments
 from perdure_streams.store.operations import reading
 from perdure_streams.store.operations.reading import RunRecord
 from perdure_streams.store.store import Store
+from perdure_streams.vault import opened_size
 
 MOST_SPANS = 300
 MOST_ENTRIES = 6000
@@ -79,8 +80,8 @@ async def timeline(
     found.spans = sorted(map(fold.described, spans), key=lambda span: (span.start, span.seq))
     found.more_after = min(cuts, default=None)
     found.budgets = [BudgetLimits(*budget) for budget in fold.options.get("budgets", ())]
-    found.arguments = shown(fold.arguments)
-    found.result = shown(fold.result) if status.phase.finished else None
+    found.arguments = shown(store.vault, fold.arguments)
+    found.result = shown(store.vault, fold.result) if status.phase.finished else None
     return found
 
 
@@ -110,7 +111,7 @@ async def _read(store: Store, into: Timeline, fold: Fold, low: int, high: int) -
         if found is None:
             return high
         for entry in found.page.entries:
-            room -= len(entry.payload)
+            room -= opened_size(entry.payload)
             if entry.run == into.status.id:
                 fold.add(entry)
         low = high if found.page.through >= found.page.top else found.page.through

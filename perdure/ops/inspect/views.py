@@ -4,13 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from perdure.app import App
 from perdure.ops.inspect.advice import for_operators
-from perdure_actors.model.status import Phase, PlanItem, Status
+from perdure_actors.model.status import Status
 from perdure_streams.codec import exceptions
 from perdure_streams.redact.sanitizer import Sanitizer
-from perdure_streams.store.operations import reading
-from perdure_streams.vault import view
+from perdure_streams.vault import Vault
 
 PLAN_ITEMS = 200
 
@@ -26,14 +24,14 @@ def jsonable(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
-def shown(payload: bytes) -> Any:
-    """The view that was stored, by a process that knew the app's own secret names and shapes."""
-    return jsonable(view(payload)) if payload else None
+def shown(vault: Vault, payload: bytes) -> Any:
+    """The view of a stored value."""
+    return jsonable(vault.sanitizer.view(vault.open(payload))) if payload else None
 
 
-def failure_line(payload: bytes) -> str:
-    """The line for a stored exception, from its sanitized view."""
-    return for_operators(exceptions.failure_line(shown(payload)))
+def failure_line(vault: Vault, payload: bytes) -> str:
+    """The line for a stored exception, sanitized."""
+    return for_operators(exceptions.failure_line(shown(vault, payload)))
 
 
 def state_view(state: dict[str, Any], sanitizer: Sanitizer) -> dict[str, Any]:
@@ -48,25 +46,4 @@ def sanitized(status: Status, sanitizer: Sanitizer) -> Status:
         error=status.error and for_operators(sanitizer.text(status.error)),
         waiting_for=status.waiting_for and sanitizer.text(status.waiting_for),
         plan=[replace(item, text=sanitizer.text(item.text)) for item in status.plan[:PLAN_ITEMS]],
-    )
-
-
-def knows_secrets(app: App) -> bool:
-    """Only an app's code has its own secret names and shapes. Without it, stored views must do."""
-    return bool(app.registry.definitions)
-
-
-async def status_view(app: App, status: Status) -> Status:
-    status = sanitized(status, app.sanitizer)
-    if knows_secrets(app) or not (status.phase is Phase.FAILED or status.plan):
-        return status
-    record = await reading.run_record(app.client.store, status.id)
-    if record is None:
-        return replace(status, error=None, plan=[])
-    items = shown(record.pinned)
-    whole = (item for item in items or () if isinstance(item, dict) and "state" in item)
-    return replace(
-        status,
-        error=failure_line(record.failure) if record.failure else status.error,
-        plan=[PlanItem(item.get("text", "…"), item["state"]) for item in whole],
     )

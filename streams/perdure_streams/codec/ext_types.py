@@ -114,7 +114,7 @@ LEAVES: dict[type, Leaf] = {
     IPv4Interface: Leaf(27, str, IPv4Interface),
     IPv6Interface: Leaf(28, str, IPv6Interface),
     # These stay wrapped in a plain tree, so that no view of it shows them. The prefix "secret="
-    # makes the sanitizer's scan of the packed bytes notice them, so that they are sealed.
+    # is part of their stored form, and of the digests of calls that pass one.
     SecretStr: Leaf(
         29,
         lambda value: _SECRET + value.get_secret_value(),

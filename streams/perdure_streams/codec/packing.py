@@ -68,23 +68,6 @@ def pack(plain: Any) -> bytes:
     return data
 
 
-def has_long_text(packed: bytes, size: int) -> bool:
-    """False only if no string, bytes or leaf in it takes more than `size` bytes."""
-    try:
-        msgpack.unpackb(
-            packed,
-            raw=True,
-            use_list=False,
-            strict_map_key=False,
-            max_str_len=size,
-            max_bin_len=size,
-            max_ext_len=size,
-        )
-    except ValueError:
-        return True
-    return False
-
-
 class _MarkFound(Exception):
     """The data needs the slower reader, which looks at every array."""
 

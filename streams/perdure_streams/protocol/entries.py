@@ -1,8 +1,8 @@
 """The entries of an actor's stream: one class for each kind.
 
 A stored entry has five fields: `k` its kind, `r` its run, `t` the server's time in milliseconds,
-`h` a msgpack head of `[key, name, info]`, and `p` a payload that has been through the sanitizer.
-Heads hold only what is public. `info` is the kind's own fields, in the order that its class
+`h` a msgpack head of `[key, name, info]`, and `p` a sealed payload. What a head holds is public,
+or is sealed by itself. `info` is the kind's own fields, in the order that its class
 declares them: nil for none, the bare value for one, and a list for several. So add a field last,
 with a default.
 """
@@ -24,6 +24,8 @@ Options = dict[str, Any]
 Patch = list[Any]
 #: Which function made a step's record. `model/origins.py` of the kernel gives it its meaning.
 StoredOrigin = list[Any]
+#: A call's arguments for `Vault.show_arguments`: a sealed excerpt, or format 1's line.
+Shown = bytes | str
 
 
 @dataclass(slots=True)
@@ -186,8 +188,7 @@ class Begun(Entry):
 
     #: In format 1, whether the step was declared during a run.
     late: bool | None = None
-    #: The arguments, sanitized and short.
-    shown: str = ""
+    shown: Shown = ""
     origin: StoredOrigin | None = None
     #: The digest of what the step's `effect=` gave.
     effect: str | None = None
@@ -202,7 +203,7 @@ class AttemptEnd(Entry):
     """How one attempt at a step ended. The payload is its result or its exception."""
 
     ok: bool = False
-    shown: str = ""
+    shown: Shown = ""
     attempt: int = 1
     #: When the attempt began, or 0 if it was refused.
     began: int = 0
@@ -233,7 +234,8 @@ class Ask(Entry):
     """The run has sent a command. The name is that of the task or handler that it calls, if any."""
 
     verb: str = ""
-    shown: str = ""
+    #: For a hold, its label.
+    shown: Shown = ""
     #: The run or the actor that the command is for.
     subject: str = ""
     passed: dict[str, str] | None = None
@@ -317,6 +319,7 @@ class Reset(Entry):
 class Parked(Entry):
     """The run cannot go on until it is resumed."""
 
+    #: For `Vault.show_note`.
     reason: str = ""
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from perdure_streams.redact.by_pattern import SECRET, Found
-from perdure_streams.redact.regex import encode, regex, unanchored
+from perdure_streams.redact.regex import encode, regex
 
 
 def _spellings(words: str) -> str:
@@ -85,7 +85,6 @@ class Names:
         self.mask = mask
         self.name = f"(?:{names}|({ambiguous})){_SUFFIX}"
         self.trigger = self.name + _ASSIGNS
-        self.hint = unanchored(self.trigger)
         self.extent = self.trigger + rf"(?:(?:{_QUOTED})\\*.?|{_SCHEME}\S*)"
 
     @cached_property

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from perdure_streams.redact.regex import regex, unanchored
+from perdure_streams.redact.regex import regex
 
 SECRET = "[secret]"
 
@@ -28,10 +28,8 @@ class Shape:
         pattern: str,
         mask: str = SECRET,
         check: Callable[[bytes], object] = bool,
-        hint: str | None = None,
     ) -> None:
         self.trigger = self.extent = pattern
-        self.hint = hint or unanchored(pattern)
         self._mask = mask
         self._check = check
 
@@ -94,7 +92,6 @@ _START = r"(?:\b|_|\\[nrt]|%[0-9A-F]{2})"
 _ALNUM = "[A-Za-z0-9]"
 _BASE64 = "[A-Za-z0-9+/=]"
 _RUN = r"[\w+/-]"
-_SIGN = "[_+/-]"
 _BREAK = r"""(?:[\s"'>#]|\\+[nr])"""
 
 _PREFIXED = [
@@ -153,9 +150,6 @@ PERSONAL_SHAPES = [
         r"|3[47]\d\d[ -]?\d{6}[ -]?\d{5})\b",
         "[card]",
         _passes_luhn,
-        # Unanchored, the pattern could start at any digit, and its automaton would need far
-        # too many states.
-        hint=r"\d(?:[ -]?\d){14}",
     ),
     Shape(r"\b[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?\b", "[iban]", _passes_mod_97),
     Shape(rf";base64,({_BASE64}{{8,}})", "[base64]"),
@@ -163,8 +157,5 @@ PERSONAL_SHAPES = [
         rf"{_RUN}{{40,}}(?:\r?\n{_RUN}{{40,}})*(?:\r?\n{_BASE64}*=)?=*",
         "[base64]",
         _is_base64,
-        # Matches every such run, unless it is all punctuation, like a line drawn in a table.
-        hint=rf"(?:\A|[^\w+/-])(?:{_ALNUM}{_RUN}{{39}}|{_SIGN}{{1,3}}{_ALNUM}{_RUN}{{36}})"
-        rf"|{_SIGN}{{4}}{_ALNUM}|{_SIGN}{{40}}\r?\n{_BASE64}*=",
     ),
 ]

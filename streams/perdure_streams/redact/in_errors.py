@@ -7,7 +7,7 @@ from typing import Any
 
 from perdure_streams.redact.by_name import SecretNames
 from perdure_streams.redact.by_pattern import SECRET, Found
-from perdure_streams.redact.regex import regex, unanchored
+from perdure_streams.redact.regex import regex
 
 #: How far back from a value its name is looked for, which keeps the search linear.
 _NEAR = 512
@@ -18,7 +18,7 @@ _opening = re.compile(rb"""\(["'][\w.-]*\Z""").search
 class RejectedInput:
     """pydantic names a field on one line, and quotes the value that it rejected on the next."""
 
-    trigger = hint = "input_value="
+    trigger = "input_value="
     extent = r"input_value=[^\n]*"
 
     def __init__(self, names: SecretNames) -> None:
@@ -38,7 +38,6 @@ class ArgumentPair:
 
     def __init__(self, names: SecretNames) -> None:
         self.trigger = names.name + r"""["'], ["']"""
-        self.hint = unanchored(self.trigger)
         self.extent = self.trigger + r"[^\n]{0,2}[^\s]*"
         self._names = names
 

@@ -26,7 +26,9 @@ class Copy:
     def __init__(self, scanner: Scanner, room: int = sys.maxsize) -> None:
         self.scanner = scanner
         self.room = room
-        self.changed = False
+
+    def is_full(self) -> bool:
+        return self.room <= 0
 
     def copy(self, value: Any, depth: int = 0) -> Any:
         self.room -= 2
@@ -38,14 +40,10 @@ class Copy:
         if not isinstance(value, (dict, *_SEQUENCES)):
             return self.other(value, depth)
         if depth >= self.max_depth:
-            return self.instead("…")
+            return "…"
         if isinstance(value, dict):
             return self.mapping(value, depth + 1)
         return self.sequence(value, depth + 1)
-
-    def instead(self, shown: Any) -> Any:
-        self.changed = True
-        return shown
 
     def string(self, value: str | bytes, depth: int) -> Any:
         data = encode(value) if isinstance(value, str) else value
@@ -60,7 +58,7 @@ class Copy:
         if isinstance(value, int):
             return value
         if isinstance(value, SecretStr | SecretBytes):
-            return self.instead(SECRET)
+            return SECRET
         text = str(value)
         shown = self.string(text, depth)
         return value if shown is text else shown
@@ -72,22 +70,19 @@ class Copy:
             mask = self.scanner.key_mask(key[-KEY_CHARS:], self.personal)
             if mask and _could_be_private(value):
                 self.room -= len(mask)
-                return self.instead(mask)
+                return mask
         return self.copy(value, depth)
 
     def mapping(self, value: dict[Any, Any], depth: int) -> dict[Any, Any]:
         out: dict[Any, Any] = {}
         for key, item in value.items():
-            if self.room <= 0:
-                out[self.instead("…")] = f"{len(value) - len(out)} more"
+            if self.is_full():
+                out["…"] = f"{len(value) - len(out)} more"
                 break
             shown = self.copy(key, depth)
             while shown in out:  # two keys with the same mask
                 shown = f"{shown} #{len(out) + 1}"
-            # {"name": "DB_PASSWORD", "value": ...} is how settings and headers are often listed.
-            label = value.get("name", value.get("key")) if key == "value" else None
-            if key == "input" and isinstance(place := value.get("loc"), list | tuple) and place:
-                label = place[-1]  # as in pydantic's errors
+            label = label_of(value, key)
             is_labelled = isinstance(label, str) and self.scanner.key_mask(
                 label[-KEY_CHARS:], self.personal
             )
@@ -100,8 +95,8 @@ class Copy:
         else:
             out = []
             for item in value:
-                if self.room <= 0:
-                    out.append(self.instead(f"… {len(value) - len(out)} more"))
+                if self.is_full():
+                    out.append(f"… {len(value) - len(out)} more")
                     break
                 out.append(self.copy(item, depth))
         return next(kind for kind in _SEQUENCES if isinstance(value, kind))(out)
@@ -113,43 +108,34 @@ class View(Copy):
     personal = True
     max_depth = 32
 
-    def __init__(self, scanner: Scanner, room: int, stop_at_change: bool = False) -> None:
-        super().__init__(scanner, room)
-        self.stop_at_change = stop_at_change
-
-    def instead(self, shown: Any) -> Any:
-        if self.stop_at_change:
-            self.room = 0
-        return super().instead(shown)
-
     def other(self, value: Any, depth: int) -> Any:
         if isinstance(value, int):
             self.room -= value.bit_length() // 3
-            return value if value.bit_length() <= 512 else self.instead("[large number]")
+            return value if value.bit_length() <= 512 else "[large number]"
         return super().other(value, depth)
 
     def string(self, value: str | bytes, depth: int) -> Any:
-        if self.stop_at_change and len(value) > STRING_CHARS:
-            return self.instead("…")
-        # Inside a container, leave some room for the items that follow.
-        room = max(self.room * 2 // 3 if depth else self.room, 40)
-        if len(value) * 4 <= min(room, STRING_CHARS):
+        return self.start_of(value, len(value), string_room(self.room, depth))
+
+    def start_of(self, value: str | bytes, length: int, room: int) -> Any:
+        """The view of a string of this length, of which `value` is the whole or the start."""
+        if length * 4 <= min(room, STRING_CHARS):
             data = encode(value) if isinstance(value, str) else value
             end = len(data)
         else:
-            data, end = self.head(value, room)
+            data, end = self.head(value, length, room)
         found = self.scanner.find(data, True)
-        if not found and end == len(data):
+        is_whole = end == len(data) and length == len(value)
+        if not found and is_whole:
             self.room -= end
             return value
         shown = masked(data, found, 0, end)
-        if end < len(data):
-            unit = "characters" if isinstance(value, str) else "bytes"
-            shown += f"... [{len(value):,} {unit}]".encode()
+        if not is_whole:
+            shown += cut_mark(value, length).encode()
         self.room -= max(len(shown), end // 2)
-        return self.instead(decode(shown) if isinstance(value, str) else shown)
+        return decode(shown) if isinstance(value, str) else shown
 
-    def head(self, value: str | bytes, room: int) -> tuple[bytes, int]:
+    def head(self, value: str | bytes, length: int, room: int) -> tuple[bytes, int]:
         """The start of a string as bytes, and how many of them may be shown."""
         count = min(room, STRING_CHARS)
         if isinstance(value, str):
@@ -160,9 +146,27 @@ class View(Copy):
         else:
             data = value[: count + _MARGIN]
             end = min(count, len(data))
-        if len(value) > count + _MARGIN:
+        if length > min(len(value), count + _MARGIN):
             end = min(end, self.scanner.settled(data, 0))
         return data, end
+
+
+def string_room(room: int, depth: int) -> int:
+    """Inside a container, a string leaves some room for the items that follow."""
+    return max(room * 2 // 3 if depth else room, 40)
+
+
+def cut_mark(value: str | bytes, length: int) -> str:
+    return f"... [{length:,} {'characters' if isinstance(value, str) else 'bytes'}]"
+
+
+def label_of(mapping: dict[Any, Any], key: Any) -> Any:
+    """What else in a dict says what the value under this key is, if anything does."""
+    if key == "value":  # {"name": "DB_PASSWORD", "value": ...} is how settings are often listed
+        return mapping.get("name", mapping.get("key"))
+    if key == "input" and isinstance(place := mapping.get("loc"), list | tuple) and place:
+        return place[-1]  # as in pydantic's errors
+    return None
 
 
 def _could_be_private(value: Any) -> bool:

@@ -41,9 +41,9 @@ def regex(pattern: str, unicode: bool = False) -> Any:
     return re2.compile(encode(pattern), _options(unicode))
 
 
-def regex_set(patterns: Iterable[str], unicode: bool = False) -> Any:
+def regex_set(patterns: Iterable[str]) -> Any:
     """Compiles a function from bytes to the numbers of the patterns found there, or None."""
-    found = re2.Set.SearchSet(_options(unicode))
+    found = re2.Set.SearchSet(_options(False))
     for pattern in patterns:
         found.Add(encode(pattern))
     found.Compile()

@@ -22,12 +22,10 @@ _WINDOW = 4096
 
 
 class Rule(Protocol):
-    """One kind of thing to mask. Its three patterns let the scanner skip it or wait for more."""
+    """One kind of thing to mask. Its two patterns let the scanner skip it or wait for more."""
 
     #: Matches in every text in which the rule finds something.
     trigger: str
-    #: Like `trigger`, but also matches when that text lies inside msgpack bytes.
-    hint: str
     #: Matches all the text that the rule reads to decide on one match.
     extent: str
 
@@ -39,7 +37,6 @@ class UserPattern:
 
     def __init__(self, pattern: str) -> None:
         self.trigger = self.extent = pattern
-        self.hint = unanchored(pattern)
         try:
             self._regex = regex(pattern, unicode=True)
         except re2.error as error:
@@ -51,7 +48,7 @@ class UserPattern:
             raise ConfigError(
                 rf"The secret pattern {pattern!r} uses \C or \Q. Use . or re.escape() instead."
             )
-        if regex(self.hint, unicode=True).match(b""):
+        if regex(unanchored(pattern), unicode=True).match(b""):
             raise ConfigError(
                 f"The secret pattern {pattern!r} matches empty text. Make it require a character."
             )
@@ -96,12 +93,13 @@ class Scanner:
         self.key_mask = lru_cache(4096)(self._key_mask)
         if keys or patterns:
             try:
-                self.suspects(b"")
+                self._triggered(b"")
                 self.settled(b"", 0)
             except re2.error:
                 raise ConfigError(
                     "The secret keys and patterns are too large to compile together. "
-                    "Give fewer, or lower the counts in repeats such as {1000}."
+                    "Give fewer, lower the counts in repeats such as {1000}, or drop stored ones "
+                    "with `perdure reset-masks`."
                 ) from None
 
     def _key_mask(self, key: str, personal: bool) -> str | None:
@@ -109,19 +107,6 @@ class Scanner:
         if self._names.has(key):
             return SECRET
         return PERSONAL_NAMES.mask if personal and PERSONAL_NAMES.has(key) else None
-
-    @cached_property
-    def suspects(self) -> Any:
-        """A function of packed bytes or a preview: falsy only if no rule applies to any part."""
-        # In msgpack a key is followed by its value's first byte, which is 0x80 or more for
-        # all but the smallest numbers. A name may also come after the "value" that it labels.
-        name = f"(?:{self._names.name}|{PERSONAL_NAMES.name})"
-        keys = [name + r"[=\x80-\xff]", r"\xa5value(?s:.*)" + name]
-        built_in = regex_set([*map(unanchored, keys), *(rule.hint for rule in self._rules)])
-        if not self._users:
-            return built_in
-        users = regex_set((rule.hint for rule in self._users), unicode=True)
-        return lambda data: built_in(data) or users(data)
 
     @cached_property
     def _triggered(self) -> Any:

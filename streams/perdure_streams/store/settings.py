@@ -25,6 +25,8 @@ class Settings:
     partitions: int
     wrapped_key: bytes
     importing: bool = False
+    #: The app's own secret names and patterns; see masks.py.
+    masks: str = ""
 
     @classmethod
     def new(cls, topology: Topology, partitions: int | None) -> "Settings":
@@ -43,7 +45,9 @@ class Settings:
         if partition:
             return shared
         key = base64.b64encode(self.wrapped_key).decode()
-        return (*shared, "key", key, *(("importing", 1) if self.importing else ()))
+        # An import replaces the data key, and so whatever was sealed with the one before.
+        masks = ("masks", self.masks) if self.masks or self.importing else ()
+        return (*shared, "key", key, *masks, *(("importing", 1) if self.importing else ()))
 
 
 def open_key(wrapped: bytes, current: str) -> bytes:
@@ -87,7 +91,8 @@ async def agree(
     try:
         key = base64.b64decode(stored.get("key", ""))
         app_id = stored.get("app") or stored["id"]  # main.lua says why format 1 has another field
-        return Settings(app_id, int(stored["partitions"]), key, "importing" in stored)
+        masks = stored.get("masks", "")
+        return Settings(app_id, int(stored["partitions"]), key, "importing" in stored, masks)
     except (KeyError, ValueError):
         raise Unreadable(
             f"The settings of the app {app}, in {key_prefix(app, partition)}meta, are damaged. "

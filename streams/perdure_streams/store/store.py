@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from perdure_streams.protocol.commands import Arg
 from perdure_streams.protocol.constants import CHANNEL_PROCESS
 from perdure_streams.protocol.ids import partition_of, random_id
 from perdure_streams.redact.sanitizer import Sanitizer
+from perdure_streams.store import masks
 from perdure_streams.store.batcher import Batcher, Goodbye, Operation, Request
 from perdure_streams.store.listener import Listener, Subscription
 from perdure_streams.store.outbox import OutboxRelay
@@ -92,6 +94,8 @@ class Store:
         try:
             store.keep_running(store._watch_batchers)
             await store.listen(CHANNEL_PROCESS + store.session)
+            shared = await masks.share(store, store.vault, settings.masks)
+            store._settings = replace(store._settings, masks=shared)
             yield store
         finally:
             await store._close()
@@ -185,6 +189,7 @@ class Store:
         if settings.id != self.app_id:
             self.vault = Vault(settings.data_key(self.topology), self.vault.sanitizer)
             self.app_id = settings.id
+            self.vault.sanitizer.use_stored(masks.rules_in(self.vault, settings.masks))
         self._settings = settings
         if (
             partition

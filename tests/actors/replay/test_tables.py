@@ -41,7 +41,11 @@ def describe(entry):
         case kinds.Timer():
             return f"timer {entry.span}"
         case kinds.Ask():
-            return f"{entry.verb} {entry.name}({entry.shown})" if entry.name else entry.verb
+            return (
+                f"{entry.verb} {entry.name}({VAULT.show_arguments(entry.shown)})"
+                if entry.name
+                else entry.verb
+            )
     return f"{entry.kind} {entry.name}".strip()
 
 
@@ -75,7 +79,11 @@ class Machine:
 
     def begun(self, step):
         call = self.calls[step]
-        self._append(kinds.Begun("run", call.key, call.name, shown=call.shown, origin=call.origin))
+        self._append(
+            kinds.Begun(
+                "run", call.key, call.name, shown=call.stored_excerpt(VAULT), origin=call.origin
+            )
+        )
 
     def stopped(self, step, result=None):
         """With a result, the step has caught its cancel and returned."""
@@ -129,7 +137,9 @@ class Machine:
     def _outcome(self, step, value, ok):
         call = self.calls[step]
         self.unfinished.pop(step, None)
-        record = kinds.Step("run", call.key, call.name, sealed(value), ok=ok, shown=call.shown)
+        record = kinds.Step(
+            "run", call.key, call.name, sealed(value), ok=ok, shown=call.stored_excerpt(VAULT)
+        )
         self._append(replace(record, origin=call.origin, began=1000 + len(self.stream)))
 
     def _last(self, kind, **fields):
@@ -158,7 +168,7 @@ class Machine:
         if self.execution is not None:
             for verb, calls in (("stop", replay.to_stop), ("run", replay.to_start)):
                 for call in calls:
-                    self.calls[step := f"{call.name}({call.shown})"] = call
+                    self.calls[step := f"{call.name}({app.sanitizer.preview(call.excerpt)})"] = call
                     self.unfinished[step] = verb
                     commands.append(f"{verb} {step}")
                 calls.clear()

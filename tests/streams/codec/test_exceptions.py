@@ -17,7 +17,8 @@ from perdure_streams.codec.exceptions import (
 )
 from perdure_streams.codec.packing import pack, unpack
 from perdure_streams.errors import RemoteError, Unreadable
-from perdure_streams.redact.sanitizer import Sanitizer
+from perdure_streams.redact.masking import View
+from perdure_streams.redact.scanner import Scanner
 
 
 class Detail(BaseModel):
@@ -214,7 +215,7 @@ def test_the_line_of_a_failure(error, line):
 def test_a_view_that_is_cut_anywhere_has_a_line():
     inner = noted(OSError("x" * 30), "perdure: ours")
     plain = dump_exception(ExceptionGroup("g", [ExceptionGroup("h", [inner]), ValueError("y")]))
-    sanitizer = Sanitizer()
-    lines = [failure_line(sanitizer.brief(plain, size)) for size in range(30, 1000)]
+    scanner = Scanner((), ())
+    lines = [failure_line(View(scanner, size).copy(plain)) for size in range(30, 1000)]
     assert all(line.startswith("ExceptionGroup: ") for line in lines)
     assert lines[-1] == failure_line(plain)

@@ -17,6 +17,7 @@ from perdure_streams.codec.codec import codec_for, flatten
 from perdure_streams.codec.exceptions import dump_exception, load_exception
 from perdure_streams.codec.packing import pack
 from perdure_streams.protocol.limits import MIB
+from perdure_streams.redact.excerpts import excerpt
 from perdure_streams.redact.sanitizer import Sanitizer
 
 TEXT = "t" * MIB
@@ -169,7 +170,7 @@ def test_a_value_that_contains_itself_is_still_named_as_such():
 
 
 def test_previews_and_exceptions_keep_what_fits():
-    assert len(Sanitizer().preview({"value": pairs()})) <= 200
+    assert len(Sanitizer().preview(excerpt({"value": pairs()}))) <= 200
     error = ValueError("bad")
     error.small, error.huge, error.texts, error.tree = [1], pairs(), [TEXT] * 5000, forks()
     plain = dump_exception(error)

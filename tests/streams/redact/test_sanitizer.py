@@ -1,15 +1,19 @@
 import datetime
 import random
+import re
 import uuid
 from decimal import Decimal
+from functools import partial
 from pathlib import PurePosixPath
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import SecretStr
 
 from perdure_streams.codec.packing import pack
 from perdure_streams.errors import ConfigError
+from perdure_streams.redact.excerpts import excerpt
 from perdure_streams.redact.sanitizer import Sanitizer
 from tests.streams.redact import labelled
 
@@ -32,6 +36,10 @@ PIECES = [
 ]
 
 
+def preview(subject, value):
+    return subject.preview(excerpt(value))
+
+
 def streamed(masker, text, rng):
     out, at = [], 0
     while at < len(text):
@@ -44,24 +52,21 @@ def streamed(masker, text, rng):
 def test_secrets_show_nowhere():
     for value, part in labelled.SECRETS:
         assert part in repr(value)
-        assert sanitizer.changes(value, pack(value)), value
-        for show in (sanitizer.view, sanitizer.mask_secrets, sanitizer.preview):
+        for show in (sanitizer.view, sanitizer.mask_secrets, partial(preview, sanitizer)):
             assert part not in repr(show(value))
-        assert part not in sanitizer.preview({"argument": value})
+        assert part not in preview(sanitizer, {"argument": value})
 
 
 def test_personal_data_is_hidden_in_views_only():
     for value, part in labelled.PERSONAL:
-        assert sanitizer.changes(value, pack(value)), value
         assert part not in repr(sanitizer.view(value))
-        assert part not in sanitizer.preview({"argument": value})
+        assert part not in preview(sanitizer, {"argument": value})
         assert sanitizer.mask_secrets(value) == value
 
 
 def test_ordinary_values_pass_untouched():
     for value in labelled.ORDINARY:
         assert sanitizer.view(value) == value
-        assert not sanitizer.changes(value, pack(value))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +117,7 @@ def test_views_and_previews_of_large_values_are_short():
         deep,
     ]:
         assert len(pack(sanitizer.view(value))) < 20_000
-        assert len(sanitizer.preview({"value": value, "n": value})) <= 200
+        assert len(preview(sanitizer, {"value": value, "n": value})) <= 200
 
 
 def test_keys_with_the_same_mask_stay_apart():
@@ -120,10 +125,12 @@ def test_keys_with_the_same_mask_stay_apart():
 
 
 def test_preview_reads_like_a_call():
-    assert sanitizer.preview({"query": "cats", "n": 3}) == "query='cats', n=3"
-    assert sanitizer.preview({"to": ["a\nb"], "api_key": "k"}) == r"to=['a\nb'], api_key='[secret]'"
-    assert sanitizer.preview({"a\x1b": 1}) == r"'a\x1b'=1"
-    assert sanitizer.preview({}) == ""
+    assert preview(sanitizer, {"query": "cats", "n": 3}) == "query='cats', n=3"
+    assert (
+        preview(sanitizer, {"to": ["a\nb"], "api_key": "k"}) == r"to=['a\nb'], api_key='[secret]'"
+    )
+    assert preview(sanitizer, {"a\x1b": 1}) == r"'a\x1b'=1"
+    assert preview(sanitizer, {}) == ""
 
 
 def test_users_keys_and_patterns():
@@ -138,9 +145,8 @@ def test_users_keys_and_patterns():
     ]
     for value in hidden:
         assert sanitizer.view(value) == value
-        assert custom.changes(value, pack(value))
         assert "[secret]" in repr(custom.mask_secrets(value))
-        assert "Zq" not in custom.preview(value)
+        assert "Zq" not in preview(custom, value)
     for value in [{"unbadge": "Zq"}, "ACME-1234567", "say open sesame Zq"]:
         assert custom.view(value) == value
 
@@ -207,39 +213,56 @@ values = st.recursive(
 
 @given(values)
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
-def test_the_shortcuts_agree_with_the_full_walk(value):
+def test_a_preview_masks_what_a_view_does(value):
     for subject in (sanitizer, custom):
         view = subject.view(value)
-        assert subject.changes(value, pack(value)) == (view != value)
         if isinstance(value, str) and len(value) < 20:
-            assert subject.preview({"x": value}) == f"x={view!r}"
+            assert preview(subject, {"x": value}) == f"x={view!r}"
         for name in ("x", "value", "pin", TOKEN):
             call = {name: value, "name": "badge"}
-            assert subject.changes({name: value}, pack({name: value})) == (
-                subject.view({name: value}) != {name: value}
-            )
             if subject.view(call) != call:
-                assert subject.preview(call) != f"{name}={value!r}, name='badge'"
+                assert preview(subject, call) != f"{name}={value!r}, name='badge'"
 
 
-def test_a_number_is_masked_by_its_name_however_often_it_comes():
-    for _ in range(2):
-        for value in [{"pin": 4821}, {"set": {"n": 1, "card_number": 4821}}]:
-            assert sanitizer.changes(value, pack(value))
-            assert "4821" not in sanitizer.preview(value)
-        assert not sanitizer.changes({"n": 4821}, pack({"n": 4821}))
+def test_a_number_is_masked_by_its_name():
+    for value in [{"pin": 4821}, {"set": {"n": 1, "card_number": 4821}}]:
+        assert "4821" not in preview(sanitizer, value)
 
 
-@pytest.mark.parametrize("wrap", [str, str.encode, PurePosixPath, lambda text: {(1,): {text}}])
-def test_only_a_long_string_hides_a_value_of_middling_size(wrap):
-    for value, hidden in [([wrap("word " * 300)] * 3, False), ([wrap("word " * 401)], True)]:
-        assert sanitizer.changes(value, pack(value)) is hidden
+def test_wherever_an_excerpt_is_cut_no_secret_shows():
+    texts = [pair for pair in labelled.SECRETS + labelled.PERSONAL if isinstance(pair[0], str)]
+    long = "k9" * 200  # known only by what follows it
+    texts += [(f"ftp://ada:{long}@host", long), (f"<password>{long}</password>", long)]
+    for text, part in texts:
+        for before in range(0, 210, 7):
+            whole = f"{'.' * before} {text} {'. ' * 200}"
+            if part[:6] not in sanitizer.text(whole):
+                for value in (whole, whole.encode(errors="ignore")):
+                    assert part[:6] not in preview(sanitizer, {"x": value}), (text, before)
 
 
-def test_base64_is_noticed_whatever_it_starts_with():
-    body = "aB3dE" * 20
-    for signs in range(60):
-        for size in (12, 36, 37, 38, 39, 40, 100):
-            for text in ("/" * signs + body[:size], "+" * signs + f"\n{body[:size]}="):
-                for value in (text, f"see {text}.", [65, text]):
-                    assert sanitizer.changes(value, pack(value)) == (sanitizer.view(value) != value)
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"value": "hunter2", **dict.fromkeys(map(str, range(99))), "name": "password"},
+        {"value": "hunter2", "name": "x" * 900 + "_password"},
+        {"input": "hunter2", "loc": [*range(99), "password"]},
+        {"x" * 900 + "_password": "hunter2"},
+        [b"x" * 900 + b"_password", "hunter2"],
+        SecretStr("hunter2"),
+    ],
+    ids=range(6),
+)
+def test_an_excerpt_keeps_no_value_without_what_marks_it_as_secret(value):
+    assert "hunter2" not in repr(sanitizer.view(value))
+    assert "hunter2" not in preview(sanitizer, {"x": value})
+
+
+def test_an_excerpt_is_small_and_says_what_it_leaves_out():
+    arguments = {"text": "word " * 1000, "ids": list(range(1000))}
+    assert len(excerpt(arguments)) < 300
+    line = preview(sanitizer, arguments)
+    assert line.startswith("text='word word ") and "... [5,000 characters]', ids=[0, 1, " in line
+    assert re.search(r"(\d+), '… (\d+) more'", line).groups() in {
+        (str(n), str(999 - n)) for n in range(99)
+    }

@@ -49,8 +49,8 @@ class Stored:
         return exec, (self.code,)
 
 
-def flipped(rng, data, start=0):
-    at = rng.randrange(start, len(data))
+def flipped(rng, data):
+    at = rng.randrange(len(data))
     return data[:at] + bytes([data[at] ^ 1 << rng.randrange(8)]) + data[at + 1 :]
 
 
@@ -105,7 +105,7 @@ def garbled_payload(rng, stored):
 
 def flipped_seal(rng, stored):
     fields = stored.pick(rng, lambda fields: fields[b"p"][:1] not in (b"", CLEAR))
-    fields[b"p"] = flipped(rng, fields[b"p"], 1)
+    fields[b"p"] = flipped(rng, fields[b"p"])
 
 
 def garbled_field(rng, stored):
@@ -170,9 +170,9 @@ def reshaped_head(rng, stored):
 
 
 def reshaped_payload(rng, stored):
-    fields = stored.pick(rng, lambda fields: fields[b"p"][:1] == CLEAR)
-    value = reshaped(rng, msgpack.unpackb(fields[b"p"][1:]))
-    fields[b"p"] = CLEAR + msgpack.packb(value)
+    fields = stored.pick(rng, lambda fields: fields[b"p"])
+    value = reshaped(rng, stored.vault.open(fields[b"p"]))
+    fields[b"p"] = CLEAR + pack(value)
     stored.what += f" {value!r:.100}"
 
 
@@ -193,7 +193,10 @@ def swapped_kind(rng, stored):
 def failure_names_code(rng, stored):
     """The record of a step's exception is the one place where stored data names a class."""
     fields = stored.pick(
-        rng, lambda fields: fields[b"k"] == b"step" and b"KeyError" in fields[b"p"]
+        rng,
+        lambda fields: (
+            fields[b"k"] == b"step" and b"KeyError" in stored.vault.open_packed(fields[b"p"])
+        ),
     )
     module, name = rng.choice(
         (("builtins", "exec"), ("builtins", "eval"), (stored.module, "Error"), ("timeit", "timeit"))
@@ -207,7 +210,7 @@ def failure_names_code(rng, stored):
             return [*map(renamed, value)]
         return swaps.get(value, value)
 
-    fields[b"p"] = CLEAR + msgpack.packb(renamed(msgpack.unpackb(fields[b"p"][1:])))
+    fields[b"p"] = CLEAR + msgpack.packb(renamed(stored.vault.open(fields[b"p"])))
     assert stored.code.encode() in fields[b"p"] and module.encode() in fields[b"p"]
 
 

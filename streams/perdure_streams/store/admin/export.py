@@ -146,7 +146,7 @@ class Restorer:
 
 @asynccontextmanager
 async def restoring(
-    topology: Topology, app: str, data_key: bytes, partitions: int | None
+    topology: Topology, app: str, data_key: bytes, partitions: int | None, masks: str = ""
 ) -> AsyncIterator[Restorer]:
     """Nobody can open the app from before the first record until the block has ended well."""
     proposal = Settings.new(topology, partitions)
@@ -157,7 +157,7 @@ async def restoring(
             await _require_empty(store)
         # The new id tells a client that is still connected that its data key is out of date.
         wrapped = wrap_key(data_key, topology.seal_key or "")
-        settings = replace(found, id=random_id(), wrapped_key=wrapped, importing=True)
+        settings = replace(found, id=random_id(), wrapped_key=wrapped, importing=True, masks=masks)
     await _replace_settings(store, settings)
     async with Exclusive.on(app, topology, settings, store.session) as store:
         await _wipe(store)

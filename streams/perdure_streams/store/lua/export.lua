@@ -33,6 +33,15 @@ function writes.rewrap(at, stop)
   return 'ok'
 end
 
+function writes.swap_masks(at, stop)
+  local old, new = unpack(ARGV, at, stop)
+  local masks = call('HGET', KEYS[1], 'masks') or ''
+  if masks ~= old or masks == new then return masks end
+  call('HSET', KEYS[1], 'masks', new)
+  batch.wrote = true
+  return new
+end
+
 -- Each of these returns some of a key's content as a flat list, and the cursor of the rest.
 local pages = {}
 

@@ -30,6 +30,12 @@ async def rewrap(store: Requester, wrapped_key: bytes) -> None:
     await store.request(0, "rewrap", wrapped_key)
 
 
+async def swap_masks(store: Requester, old: str, new: str) -> str:
+    """Replace the app's secret names and patterns if they are `old`. Returns what they are now."""
+    masks: bytes = await store.request(0, "swap_masks", old, new)
+    return masks.decode()
+
+
 async def dump(store: Requester, partition: int, how: str, key: str, cursor: bytes) -> Dumped:
     """`how` names one of the `pages` in export.lua. The first cursor is b"0"."""
     items, cursor, more = await store.request(partition, "dump", how, key, cursor)

@@ -168,7 +168,7 @@ def is_apart(function):
 
 
 def test_perdures_own_nonces_and_ids_are_truly_random():
-    assert is_apart(lambda: current.get().vault.seal_opaque("text", "")[-33:-21])
+    assert is_apart(lambda: current.get().vault.seal("text", "")[-33:-21])
     assert is_apart(random_id)
 
 
