@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import Any, Protocol
@@ -75,8 +76,8 @@ class Approvals:
             stored = (StoredRequest.open(vault, row) for row in shard.requests.values())
             rows += islice((f for f in stored if _wanted(f.request, project, session, time)), limit)
         rows = sorted(rows, key=lambda row: row.request.created)[:limit]
-        large = await _large_requests(self._reader, (row for row in rows if row.after is not None))
-        found = (row.request if row.after is None else large.get(row.request.id) for row in rows)
+        whole = await _with_arguments(self._reader, (row for row in rows if row.after is not None))
+        found = (row.request if row.after is None else whole.get(row.request.id) for row in rows)
         return [request for request in found if request is not None]
 
     async def count(self) -> int:
@@ -113,7 +114,7 @@ class Approvals:
                 f"The request {id} cannot be granted for its {scope}: its call does not accept "
                 f"that scope, or its run has no {scope}. Use {' or '.join(outcome['scopes'])}."
             )
-        return Grant(*outcome["grant"])
+        return replace(Grant(*outcome["grant"]), by=by)
 
     async def deny(self, id: str, reason: str = "", by: str | None = None) -> None:
         """Refuse a request: its call raises `Denied` with this reason."""
@@ -184,7 +185,7 @@ class Approvals:
         return shard, outcomes
 
 
-async def _large_requests(
+async def _with_arguments(
     source: Reader, rows: Iterable[StoredRequest]
 ) -> dict[str, ApprovalRequest]:
     """From the streams of the runs that asked. One that has been deleted since is left out."""

@@ -8,7 +8,6 @@ from typing import Any, get_args
 
 from perdure.approvals.index import index_of
 from perdure.approvals.shards import (
-    INLINE_BYTES,
     MOST_REQUESTS,
     ApprovalShard,
     request_id,
@@ -123,9 +122,8 @@ class _Request:
             "masked": vault.digest(shown) != vault.digest(args),
             "timeout": self.timeout,
         }
-        large = vault.size(shown) > INLINE_BYTES
-        inline, after = (asked | {"args": None}, position) if large else (asked, None)
-        # Sealed, since the shard's history may outlast the deletion of this run.
+        # The arguments stay in the run's stream alone, so that they go when the run is deleted.
+        inline, after = (asked, None) if shown in (None, {}) else (asked | {"args": None}, position)
         row = vault.seal([inline, hold.reply_address, run.address, after], "A request")
         order, details = self.order.target, {"id": id, "row": row}
         details["reaches"] = " ".join(self.reaches.values())

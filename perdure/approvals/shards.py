@@ -5,7 +5,7 @@ and revocation that bear on each other. A shard changes only in `apply`, which h
 own. A reader can therefore apply the waiting mail to a copy, and know the outcome with no worker.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -14,9 +14,8 @@ from perdure_actors.lowlevel import Vault, answer, handler_context, system_actor
 from perdure_actors.public import Actor, handler, now
 
 SHARDS = "0123456789abcdef"
-# With rows of at most INLINE_BYTES of arguments, these keep a shard well below the limit on state.
+# These keep a shard well below the limit on state.
 MOST_REQUESTS, MOST_GRANTS = 25_000, 50_000
-INLINE_BYTES = 512
 
 # What `apply` gives for an order that it cannot carry out.
 MISSING, CROWDED = "missing", "crowded"
@@ -33,7 +32,7 @@ def request_id(vault: Vault, shard: str, reply_address: str) -> str:
 
 @dataclass
 class StoredRequest:
-    """A request at its shard. Large arguments stay in the run's stream, after the event `after`."""
+    """A request at its shard. Its arguments are in the run's stream, after the event `after`."""
 
     request: ApprovalRequest
     reply_address: str
@@ -67,7 +66,7 @@ async def revocation(data: dict[str, Any]) -> None:
     handler_context("A revocation").emit("revoked", lambda: data, APPROVAL)
 
 
-@system_actor("perdure.approvals")
+@system_actor("perdure.approvals", private=True)
 class ApprovalShard(Actor):
     """Keeps the requests and grants of some projects, sessions and runs.
 
@@ -138,7 +137,8 @@ class ApprovalShard(Actor):
         for other in covered:
             if grant.holds_at(at.now) and self._pending(at, other):
                 self._allow(at, other, grant)
-        return {"grant": list(vars(grant).values())}
+        # A result is kept for a while, so it has only ids and names. The order's sender has `by`.
+        return {"grant": list(vars(replace(grant, by=None)).values())}
 
     def _has_room(self, at: Transaction) -> bool:
         if len(self.grants) >= MOST_GRANTS:

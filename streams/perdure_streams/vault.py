@@ -180,13 +180,9 @@ class Vault:
             return stored
         return self.sanitizer.preview(self.open_packed(stored))
 
-    def size(self, plain: Any) -> int:
-        """How many bytes a value counts for against the limit on a payload."""
-        return len(pack(plain))
-
     def check_size(self, plain: Any, what: str) -> None:
-        """Raise `LimitExceeded` if a value is over that limit, without sealing it."""
-        check_size(what, self.size(plain))
+        """Raise `LimitExceeded` if a value is over the limit on a payload, without sealing it."""
+        check_size(what, len(pack(plain)))
 
     def digest(self, plain: Any) -> bytes:
         """16 bytes that identify a value. Keyed, so that a stored digest confirms no guess."""

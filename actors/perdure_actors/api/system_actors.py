@@ -19,12 +19,18 @@ R = TypeVar("R")
 A = TypeVar("A", bound=Actor)
 
 
-def system_actor(name: str, version: int = 1) -> Callable[[type[A]], type[A]]:
-    """Declare one. It belongs to every app, and every worker serves it, whatever its queues."""
+def system_actor(
+    name: str, version: int = 1, *, private: bool = False
+) -> Callable[[type[A]], type[A]]:
+    """Declare one. It belongs to every app, and every worker serves it, whatever its queues.
+
+    Its history is trimmed within seconds, so that it keeps nothing of a run that is deleted. With
+    `private`, for messages that hold more than ids and names, that is done as soon as it is idle.
+    """
 
     def declare(cls: type[A]) -> type[A]:
         declare_actor(cls, None, name, version, SYSTEM_QUEUE)
-        _TYPES.add(name)
+        _TYPES[name] = private
         return cls
 
     return declare
@@ -36,11 +42,16 @@ def system_task(name: str) -> Callable[[Callable[P, Awaitable[R]]], Task[P, R]]:
 
 
 SYSTEM_QUEUE = "perdure"
-_TYPES: set[str] = set()
+#: By name: whether it is private.
+_TYPES: dict[str, bool] = {}
 
 
 def is_system_actor(address: str) -> bool:
     return address.partition("/")[0] in _TYPES
+
+
+def is_private(address: str) -> bool:
+    return _TYPES.get(address.partition("/")[0], False)
 
 
 def answer(ticket: str, value: object = None) -> None:

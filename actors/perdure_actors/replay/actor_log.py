@@ -51,7 +51,7 @@ class ActorLog:
         self._state: dict[str, Any] = {}
         self._version = 0
         self._patches: list[Patch] | None = []
-        self._weight, self._snapshot_size = 0, opened_size(snapshot)
+        self._weight, self.snapshot_size = 0, opened_size(snapshot)
         if snapshot:
             self._restore(snapshot)
 
@@ -216,7 +216,12 @@ class ActorLog:
     @property
     def wants_snapshot(self) -> bool:
         """Whether loading would spend more on the entries than it does on the snapshot."""
-        return self._weight > self._snapshot_size and self._weight > SNAPSHOT_BYTES
+        return self._weight > self.snapshot_size and self._weight > SNAPSHOT_BYTES
+
+    @property
+    def has_grown(self) -> bool:
+        """Whether there are entries that the last snapshot does not stand for."""
+        return self._weight > 0
 
     @property
     def oldest_needed(self) -> int:
@@ -242,7 +247,7 @@ class ActorLog:
             list(stretches),
         ]
         payload = self._vault.seal(content, "An actor's snapshot", 4 * STATE_BYTES)
-        self._weight, self._snapshot_size = 0, opened_size(payload)
+        self._weight, self.snapshot_size = 0, opened_size(payload)
         return payload
 
     def _restore(self, snapshot: bytes) -> None:

@@ -144,6 +144,7 @@ class Activation(Owner):
             return
         if self.worker.draining:
             if committer.settled:
+                self.dispatcher.trim_before_release()
                 self.release(again=self.dispatcher.has_work)
             return
         if attempts.without_slot:
@@ -197,6 +198,7 @@ class Activation(Owner):
                 permit_queue(execution.info.options.get("queue", DEFAULT_QUEUE)), again=True
             )
         else:
+            self.dispatcher.trim_before_release()
             self.release(again=again, forget=self.dispatcher.forgettable)
 
     def damaged(self, error: Unreadable) -> None:

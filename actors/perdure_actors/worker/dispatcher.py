@@ -1,8 +1,10 @@
 """Whose turn it is in an actor: taking mail, driving its run, and ending or parking that."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 
+from perdure_actors.api.system_actors import is_system_actor
 from perdure_actors.client.queries import children_to_take_over
 from perdure_actors.model.definitions import Definition
 from perdure_actors.model.hooks import RunInfo
@@ -14,6 +16,7 @@ from perdure_actors.replay.journal import Journal
 from perdure_actors.replay.live_state import LiveState, NewerState
 from perdure_actors.worker.attempts import StepRunner, record_stop
 from perdure_actors.worker.interfaces import Holder
+from perdure_actors.worker.trimming import Trimming
 from perdure_streams.errors import HistoryTrimmed, PerdureError, Unreadable
 from perdure_streams.process import clock
 from perdure_streams.protocol import entries as kinds
@@ -60,7 +63,9 @@ class Dispatcher:
         self._fed = 0
         self._history: tuple[int, list[Entry] | None] = (0, None)
         self._phase: tuple[str, str] | None = None
-        self._compact = False
+        address = self.committer.address
+        self._compact = is_system_actor(address)
+        self._trimming = Trimming(address) if self._compact else None
         #: The commit that held back signals to the run that is ending, if one has.
         self._closing = 0
         #: Whether to let go of the actor before another turn, once no thread is left running.
@@ -134,7 +139,8 @@ class Dispatcher:
             return False
         if len(commit.entries) >= COMMIT_ENTRIES or commit.size >= COMMIT_BYTES:
             return False
-        if actor_log.wants_snapshot and not self._snapshot():
+        wanted = actor_log.wants_snapshot or (self._trimming and self._trimming.is_due(actor_log))
+        if wanted and not self._snapshot():
             return False
         mail = actor_log.next_mail()
         if mail is None or self.worker.draining:
@@ -440,6 +446,12 @@ class Dispatcher:
         write_end(self.committer.commit, run, mail, PHASE_CANCELLED)
         self.committer.commit.cancel_children(run, how)
 
+    def trim_before_release(self) -> None:
+        """Nobody may hold a system actor again for long, so its history goes now."""
+        if self._trimming and self.execution is None and self.committer.actor_log.has_grown:
+            with suppress(Unreadable):  # its next message finds that out, and parks it
+                self._snapshot()
+
     def _snapshot(self) -> bool:
         """Returns False if it has to wait for what is uncommitted."""
         committer, actor_log, live_state = (
@@ -447,7 +459,8 @@ class Dispatcher:
             self.committer.actor_log,
             self._live_state,
         )
-        if not self.is_task and (live_state is None or live_state.adrift):
+        # A system actor may have been taken over with nothing left to do but this.
+        if not self.is_task and (live_state.adrift if live_state else not self._trimming):
             return True
         if not committer.settled:
             return False
@@ -457,7 +470,12 @@ class Dispatcher:
             mail is None or not isinstance(mail, kinds.Continue) or self._has_begun(mail.run)
         ):
             return True
-        state, version = (live_state.stored, live_state.kind.version) if live_state else ({}, 0)
+        if self._trimming:
+            self._trimming.done()
+        if live_state:
+            state, version = live_state.stored, live_state.kind.version
+        else:
+            state, version = ({}, 0) if self.is_task else actor_log.copy_state()
         trim = actor_log.oldest_needed - 1 if self._compact else 0
         if trim and self.is_task and isinstance(mail, kinds.Continue):
             trim = min([trim, mail.seen, *(seq - 1 for seq in mail.unread.values())])
