@@ -1,6 +1,7 @@
 """Searching all that an app has stored, as it lies or as somebody with its key could read it."""
 
 import base64
+import random
 import re
 from contextlib import suppress
 
@@ -19,6 +20,11 @@ _READS = {
 # A payload that is stored as text, and the results that are kept of a process's last batch.
 _AS_TEXT = re.compile(rb"sealed:([\w+/=]+)").fullmatch
 _RESULTS = re.compile(rb"\d+ \d+ (.+)", re.DOTALL).fullmatch
+
+
+def noise(size):
+    """Text that still takes at least so many bytes once it is compressed."""
+    return base64.b64encode(random.Random(size).randbytes(size)).decode()
 
 
 def in_redis(server, app):

@@ -14,6 +14,7 @@ from perdure import (
     wait_signal,
 )
 from tests.actors.runs import outcome
+from tests.support.stored import noise
 
 
 @pytest.mark.parametrize("group", [asyncio.TaskGroup, anyio.create_task_group])
@@ -69,7 +70,7 @@ async def test_a_later_generation_is_resumed_with_its_signals_and_its_lock(app, 
         return got
 
     async with app.worker():
-        run = await loop.spawn([], "a b " * 3000)
+        run = await loop.spawn([], noise(12_000))
         for n in range(4):
             await run.signal("s", n)
         with pytest.raises(ValueError):

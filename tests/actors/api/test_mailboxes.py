@@ -13,6 +13,7 @@ from perdure import (
 from perdure_actors.api.system_actors import system_actor, tell
 from perdure_streams.store.operations import reading
 from tests.actors.runs import outcome, until
+from tests.support.stored import noise
 
 
 @pytest.mark.parametrize("ending", ["cancel", "delete"])
@@ -96,7 +97,7 @@ class Alarm(Actor):
 
 
 async def test_a_service_actor_s_alarm_outlasts_the_compaction_of_its_stream(app):
-    alarm, text = Alarm.ref("a"), "some words " * 2000
+    alarm, text = Alarm.ref("a"), noise(22_000)
     async with app.worker(), asyncio.timeout(20):
         await app.client.call(alarm.arm.target, (), {})
         while not await app.client.call(alarm.chatter.target, (text,), {}):

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from random import Random
 
 import pytest
 
@@ -168,14 +169,14 @@ async def test_a_large_result_works_and_one_past_the_limit_fails_once(app):
     @step(retry=Retry(backoff=0))
     async def fetch(size: int) -> bytes:
         calls.append(size)
-        return b"x" * size
+        return Random(0).randbytes(size)
 
     @app.task
     async def job(size: int) -> bytes:
         return await fetch(size)
 
     async with app.worker():
-        assert await job(5_000_000) == b"x" * 5_000_000
+        assert await job(5_000_000) == Random(0).randbytes(5_000_000)
         with pytest.raises(LimitExceeded, match=r"fetch.*16 MiB"):
             await job(20_000_000)
     assert calls == [5_000_000, 20_000_000]

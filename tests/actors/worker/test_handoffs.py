@@ -10,6 +10,7 @@ from perdure_actors.worker import handoffs
 from perdure_streams.store.operations.fleet import Lease, consumers
 from tests.actors.runs import outcome
 from tests.support.processes import phase, until
+from tests.support.stored import noise
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ async def test_a_large_message_is_left_out_of_its_lease(app, job):
     async with app.worker() as worker:
         await offering(worker, job)
         _, missed = intercept(worker)
-        await outcome(await job.spawn("word " * 10_000))
+        await outcome(await job.spawn(noise(50_000)))
         await until(lambda: missed)
     lease = Lease.of(missed[0][2])
     assert (lease.seen, lease.loaded) == (0, [])

@@ -36,7 +36,7 @@ async def test_a_lost_reply_changes_nothing(own_server, seal_key):
 
         async with app.worker():
             await Counter.ref("a").add("first")
-            for n, marker in enumerate([b"the-message", b"the-outcome", b"finish"], 2):
+            for n, marker in enumerate([b"\nsend\r", b"\nstep\r", b"finish"], 2):
                 dropped = proxy.drop_reply(marker)
                 run = await Counter.ref("a").add.send("the-message")
                 assert await run.result() == n

@@ -163,7 +163,7 @@ async def test_every_metric_is_documented(app):
 
 
 def test_histograms_of_several_processes_add_up_to_one_of_all_the_values():
-    rng, run = random.Random(5), RunInfo("r", "task", "/r", {}, 0, 0, False, False, 1, True)
+    rng, run = random.Random(5), RunInfo("r", "task", "/r", {}, 0, 0, False, False, 1, True, None)
     meters = [Meter() for _ in range(3)]
     times = [rng.choice([*STEP_MS, rng.randrange(-3, 400_000)]) for _ in range(500)]
     for took in times:

@@ -6,8 +6,9 @@ from perdure import App, LimitExceeded, step
 from perdure.ops.archive import export_app, import_app
 from tests.support.processes import until
 from tests.support.servers import RedisServer
+from tests.support.stored import noise
 
-BULK = "many plain words " * 6000
+BULK = noise(100_000)
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ from tests.conftest import SEAL_KEY
 from tests.streams.store.shop import NEW_KEY, PASSWORD, Shop, finishes_small
 from tests.support.processes import until
 from tests.support.servers import RedisCluster
+from tests.support.stored import noise
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 5), (4, 1)])
@@ -129,7 +130,7 @@ async def test_what_takes_many_pages_is_copied_whole(shop, copy, file, tmp_path)
     async def wide() -> None:
         till = shop.Till.ref("later")
         for _ in range(3):
-            await till.add.options(delay=3600).send(1, "large words " * 300_000)
+            await till.add.options(delay=3600).send(1, noise(3_600_000))
         await asyncio.gather(*(till.add.options(delay=3600)(1) for _ in range(1100)))
 
     async def all_sent():

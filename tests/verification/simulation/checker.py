@@ -4,16 +4,22 @@ It imports nothing of perdure's, so that a fault in the kernel's own reading can
 """
 
 import re
+from base64 import b64decode
 from collections import Counter, defaultdict
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgpack
 
+from perdure_streams.redact.sanitizer import Sanitizer
 from perdure_streams.store.admin.records import unpack_record
+from perdure_streams.vault import Vault, unwrap_key
+from tests.verification.simulation.network import Network
 
 RECEIPT = re.compile(r"[\w.]+#\d+")
 MAIL = ("message", "resume", "continue")
+# A refusal's detail is plain text.
+SEALED = (b"\x07", b"\x0b")
 # What only the owner writes, and only in the run's own turn.
 OWN = ("start", "begun", "retry", "step", "stopped", "ask", "timer", "mark", "drained", "event")
 # Ready entries, timers, commands in transit and debts: all must be gone when all is done.
@@ -41,14 +47,20 @@ class Record(NamedTuple):
     value: Any
 
 
+def vault_of(ask):
+    """That of the app, which has only one."""
+    [meta] = ask("KEYS", "*{0}:meta")
+    return Vault(unwrap_key(b64decode(ask("HGET", meta, "key")), Network.seal_key), Sanitizer())
+
+
 def read_streams(ask):
-    streams = {}
+    streams, vault = {}, vault_of(ask)
     for key in ask("KEYS", "*"):
         if b"}:s:" in key:
             records = streams[key.decode().split(":", 3)[3]] = []
             for id_, flat in ask("XRANGE", key, "-", "+"):
                 kind, run, time, head, payload = flat[1::2]
-                value = msgpack.unpackb(payload[1:]) if payload[:1] == b"\0" else None
+                value = vault.open(payload) if payload[:1] in SEALED else None
                 fields = (kind.decode(), run.decode(), int(time), *msgpack.unpackb(head), value)
                 records.append(Record(int(id_[2:]), *fields))
     return streams
