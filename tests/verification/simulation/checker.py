@@ -49,7 +49,7 @@ class Record(NamedTuple):
 
 def vault_of(ask):
     """That of the app, which has only one."""
-    [meta] = ask("KEYS", "*{0}:meta")
+    [meta] = [key for key in ask("KEYS", "*") if key.endswith(b"{0}:meta")]
     return Vault(unwrap_key(b64decode(ask("HGET", meta, "key")), Network.seal_key), Sanitizer())
 
 
