@@ -76,10 +76,11 @@ class Replay:
     # With this many attributes in a dict, every access would take CPython's slow path.
     __slots__ = (
         "_after", "_calls", "_claimable", "_counts", "_held", "_held_back", "_known", "_queue",
-        "_refused", "_timers", "_waiters", "cancelled", "catching_up", "divergence", "drained",
-        "holds", "horizon", "journal", "lingering", "loop", "matcher", "replaying", "resumes",
-        "root", "rules", "run", "side_outcomes", "started", "stopping", "time", "timed_out",
-        "to_start", "to_stop", "unclaimed", "unsettled", "unwinding", "waits", "working",
+        "_refused", "_timers", "_vault", "_waiters", "cancelled", "catching_up", "divergence",
+        "drained", "holds", "horizon", "journal", "lingering", "loop", "matcher", "replaying",
+        "resumes", "root", "rules", "run", "side_outcomes", "started", "stopping", "time",
+        "timed_out", "to_start", "to_stop", "unclaimed", "unsettled", "unwinding", "waits",
+        "working",
     )  # fmt: skip
 
     def __init__(
