@@ -61,7 +61,10 @@ def read_streams(ask):
             for id_, flat in ask("XRANGE", key, "-", "+"):
                 kind, run, time, head, payload = flat[1::2]
                 value = vault.open(payload) if payload[:1] in SEALED else None
-                fields = (kind.decode(), run.decode(), int(time), *msgpack.unpackb(head), value)
+                call, name, info = msgpack.unpackb(head)
+                if kind == b"begun":
+                    info[1] = vault.show_arguments(info[1])
+                fields = (kind.decode(), run.decode(), int(time), call, name, info, value)
                 records.append(Record(int(id_[2:]), *fields))
     return streams
 

@@ -283,7 +283,8 @@ async def operator(world):
         for key in world.server.ask("KEYS", "*"):
             run = unpack_record(world.server.ask("GET", key)) if b"}:r:" in key else {}
             if run.get("phase") == "parked":
-                run_id, reason = key.decode().split(":", 3)[3], run["note"]
+                run_id = key.decode().split(":", 3)[3]
+                reason = app.client.store.vault.show_note(run["note"])
                 in_doubt = reason == possible_repeat("pay")
                 expected = in_doubt or reason.startswith("Its worker died")
                 require(expected, "replay", f"{run_id}: {reason}")
