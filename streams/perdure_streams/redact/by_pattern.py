@@ -104,25 +104,34 @@ _PREFIXED = [
     r"pypi-AgE[\w-]{20,}",
     r"SG\.[\w-]{20,}\.[\w-]{20,}",  # SendGrid
     r"AGE-SECRET-KEY-1[A-Z0-9]{20,}",
-    r"eyJ[\w-]{8,}\.[\w-]*\.[\w.-]{8,}|eyJ[\w-]{8,}\.eyJ[\w.-]*",  # JWT and JWE
 ]
 _SHORT_PREFIXED = [
     r"sk-[\w-]{20,}",  # OpenAI, Anthropic and those that copy them
-    r"(?:AKIA|ASIA)[A-Z0-9]{16,}",  # AWS
     rf"(?:hf|gsk|npm|r8|shpat|shpss|dop_v1|lin_api|ntn|sbp|pcsk|lsv2_pt)_{_ALNUM}{{30}}\w*",
     rf"(?:xai|pplx|tvly|tvly-dev)-{_ALNUM}{{30,}}",
     r"(?:hvs\.|nvapi-|dckr_pat_)[\w-]{24,}",
     r"dapi[0-9a-f]{32,}",  # Databricks
 ]
+_AWS_KEY_ID = r"(?:AKIA|ASIA)[A-Z0-9]{16,}"
+_JWT = r"eyJ[\w-]{8,}\.[\w-]*\.[\w.-]{8,}|eyJ[\w-]{8,}\.eyJ[\w.-]*"  # and JWE
+_URL_PASSWORD = r"""://[^\s:/"]*:([^\s/"]+)@"""
+_BEARER = r"[Bb]earer +([\w.~+/=-]{12,})"
+_WEBHOOK = Shape(r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/-]{20,})")
+_PRIVATE_KEY = Shape(
+    rf"PRIVATE KEY(?: BLOCK)?-----{_BREAK}*"
+    rf"((?:(?:Proc-Type|DEK-Info|Version|Comment): [^\n\\]*{_BREAK}+)*"
+    rf"{_BASE64}{{16,}}(?:(?:{_BREAK}+|\\/){_BASE64}{{16,}})*"
+    rf"(?:(?:{_BREAK}+{_BASE64}{{1,15}}){{1,2}}{_BREAK}*-----)?)"
+)
 
 SECRET_SHAPES = [
-    Shape("|".join(_PREFIXED)),
-    Shape(f"{_START}({'|'.join(_SHORT_PREFIXED)})", check=_not_words),
+    Shape("|".join([*_PREFIXED, _JWT])),
+    Shape(f"{_START}({'|'.join([*_SHORT_PREFIXED, _AWS_KEY_ID])})", check=_not_words),
     Shape(r"\d{8}:(AA[\w-]{30,})"),  # Telegram
-    Shape(r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/-]{20,})"),
-    Shape(r"""://[^\s:/"]*:([^\s/"]+)@""", check=_not_variable),
+    _WEBHOOK,
+    Shape(_URL_PASSWORD, check=_not_variable),
     Shape(r"[?&](?i:sig|signature|x-amz-signature|x-goog-signature|key|code)=([\w%+/=.~-]{16,})"),
-    Shape(r"[Bb]earer +([\w.~+/=-]{12,})", check=_not_words),
+    Shape(_BEARER, check=_not_words),
     Shape(rf"Basic +({_BASE64}{{12,}})", check=_is_basic_login),
     Shape(r"""(?i:cookie): *([\w.-]+=(?:"[^\s"]*")?(?:; +[\w.-]+=|="[^\s",}]+"|[^\s"'])*)"""),
     Shape(r"""curl (?:\S+ +){0,6}?(?:-u|--user) +["']?[\w.@-]*:([^\s"']+)""", check=_not_variable),
@@ -132,12 +141,38 @@ SECRET_SHAPES = [
     ),
     Shape(r"<(?i:password|secret|token|api_?key)>([^<\n]+)</", check=_not_variable),
     Shape(r"(?i:password|passcode|api key|token) (?:is|was):? +(\S{6,})", check=_not_words),
-    Shape(
-        rf"PRIVATE KEY(?: BLOCK)?-----{_BREAK}*"
-        rf"((?:(?:Proc-Type|DEK-Info|Version|Comment): [^\n\\]*{_BREAK}+)*"
-        rf"{_BASE64}{{16,}}(?:(?:{_BREAK}+|\\/){_BASE64}{{16,}})*"
-        rf"(?:(?:{_BREAK}+{_BASE64}{{1,15}}){{1,2}}{_BREAK}*-----)?)"
-    ),
+    _PRIVATE_KEY,
+]
+
+
+class _NotInLink(Shape):
+    """Leaves alone what is part of a link, as a key's id or a JWT is in a signed one."""
+
+    def find(self, data: bytes, at: int) -> Iterator[Found]:
+        for place in super().find(data, at):
+            if not _IN_LINK.search(data, max(place.start - 24, 0), place.start):
+                yield place
+
+
+def _is_random(token: bytes) -> bool:
+    """Tells a key from a slug such as sk-hynix-results-for-2024, and from YOUR_API_KEY."""
+    return _not_words(token) and re.search(rb"[A-Za-z0-9]{16}", token) is not None
+
+
+_IN_LINK = re.compile(rb"(?:[?&;][\w-]+=|/)\Z")
+
+#: What is masked in text for an end user, where a wrong guess would spoil the answer.
+UNMISTAKABLE_SHAPES = [
+    Shape("|".join(_PREFIXED)),
+    Shape(f"{_START}({'|'.join(_SHORT_PREFIXED)})", check=_is_random),
+    _NotInLink(f"{_START}({_AWS_KEY_ID})"),
+    _NotInLink(_JWT),
+    Shape(rf"""(?:aws_secret_access_key|AWS_SECRET_ACCESS_KEY)[ "'=:]{{1,6}}({_BASE64}{{40}})"""),
+    Shape(r":(AA[\w-]{33,})", check=_is_random),  # Telegram
+    _WEBHOOK,
+    Shape(_URL_PASSWORD, check=lambda value: _not_variable(value) and _not_words(value)),
+    Shape(_BEARER, check=_is_random),
+    _PRIVATE_KEY,
 ]
 
 PERSONAL_SHAPES = [

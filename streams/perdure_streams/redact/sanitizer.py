@@ -1,6 +1,7 @@
 """Makes copies of values that are fit to show: secrets masked, and in a view personal data too."""
 
 from collections.abc import Iterable
+from functools import lru_cache, partial
 from typing import Any
 
 from perdure_streams.codec.packing import unpack
@@ -40,6 +41,14 @@ class Sanitizer:
         """The value in full, with only its secrets masked."""
         return Copy(self._scanner).copy(plain)
 
+    def for_browser(self, plain: Any) -> Any:
+        """The value in full, for an end user. In its text only unmistakable secrets are masked."""
+        return Copy(self._lenient).copy(plain)
+
+    @property
+    def _lenient(self) -> Scanner:
+        return _lenient_scanner_for(self._rules)
+
     def text(self, text: str) -> str:
         """The view of one string."""
         return str(self.view(text))
@@ -49,13 +58,17 @@ class Sanitizer:
         line = _line(ExcerptView(self._scanner).copy(unpack(excerpt))) if excerpt else ""
         return line if len(line) <= PREVIEW_CHARS else line[: PREVIEW_CHARS - 1] + "…"
 
-    def stream(self) -> StreamMasker:
-        return StreamMasker(self._scanner)
+    def stream(self, for_browser: bool = False) -> StreamMasker:
+        return StreamMasker(self._lenient if for_browser else self._scanner)
 
 
-def _scanner_for(rules: frozenset[Rule]) -> Scanner:
+def _scanner_for(rules: frozenset[Rule], lenient: bool = False) -> Scanner:
     keys = sorted(text for kind, text in rules if kind == "key")
-    return Scanner(keys, sorted(text for kind, text in rules if kind == "pattern"))
+    return Scanner(keys, sorted(text for kind, text in rules if kind == "pattern"), lenient)
+
+
+# Made on first use, since a worker never needs one.
+_lenient_scanner_for = lru_cache(64)(partial(_scanner_for, lenient=True))
 
 
 def _line(view: Any) -> str:

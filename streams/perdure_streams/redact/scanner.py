@@ -12,7 +12,13 @@ import re2
 
 from perdure_streams.errors import ConfigError
 from perdure_streams.redact.by_name import PERSONAL_NAMES, SecretNames, words_of
-from perdure_streams.redact.by_pattern import PERSONAL_SHAPES, SECRET, SECRET_SHAPES, Found
+from perdure_streams.redact.by_pattern import (
+    PERSONAL_SHAPES,
+    SECRET,
+    SECRET_SHAPES,
+    UNMISTAKABLE_SHAPES,
+    Found,
+)
 from perdure_streams.redact.in_errors import ArgumentPair, RejectedInput
 from perdure_streams.redact.regex import atoms, encode, regex, regex_set, unanchored, unfinished
 
@@ -78,7 +84,7 @@ class UserPattern:
 class Scanner:
     """The built-in rules and a user's. Automata are compiled when first needed."""
 
-    def __init__(self, keys: Sequence[str], patterns: Sequence[str]) -> None:
+    def __init__(self, keys: Sequence[str], patterns: Sequence[str], lenient: bool = False) -> None:
         for key in keys:
             if not words_of(key) or len(key) > KEY_CHARS // 2:
                 raise ConfigError(
@@ -88,6 +94,8 @@ class Scanner:
         self._names = SecretNames(keys)
         self._secrets: list[Rule] = [*SECRET_SHAPES, self._names]
         self._secrets += (RejectedInput(self._names), ArgumentPair(self._names))
+        if lenient:
+            self._secrets = [*UNMISTAKABLE_SHAPES]
         self._rules: list[Rule] = [*self._secrets, *PERSONAL_SHAPES, PERSONAL_NAMES]
         self._users = [UserPattern(pattern) for pattern in patterns]
         self.key_mask = lru_cache(4096)(self._key_mask)

@@ -26,6 +26,11 @@ class StreamMasker:
         data = bytes(self._buffer)
         return self._release(data, self._scanner.settled(data, self._sent))
 
+    @property
+    def held(self) -> str:
+        """What it has been fed and has not released, exactly."""
+        return decode(bytes(self._buffer[self._sent :]))
+
     def flush(self) -> str:
         """Ends the text and returns the rest. The masker can then take another text."""
         rest = self._release(bytes(self._buffer), len(self._buffer))
