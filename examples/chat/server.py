@@ -47,7 +47,7 @@ async def page(request: Request) -> Response:
 async def chat(key: Key) -> dict[str, Any]:
     view = await app.inspect(Chat, key)
     return {
-        "history": app.sanitizer.mask_secrets([m.model_dump() for m in view.state.history]),
+        "history": app.sanitizer.for_browser([m.model_dump() for m in view.state.history]),
         "answer": "".join(streamed.text for streamed in view.streamed if not streamed.finished),
         "busy": bool(view.active or view.queued),
         "approvals": view.approvals,

@@ -10,8 +10,10 @@ from perdure.approvals.types import APPROVAL, ApprovalRequest
 from perdure_actors.api.actor import Actor, actor_type
 from perdure_actors.api.run import Run
 from perdure_actors.client.client import Client
+from perdure_actors.client.masked_texts import masked_so_far
 from perdure_actors.client.queries import read_actor_log
 from perdure_actors.client.reader import Reader, waiting_mail
+from perdure_actors.client.texts import Piece, Texts
 from perdure_actors.model.status import PlanItem
 from perdure_actors.replay.actor_log import ActorLog
 from perdure_actors.replay.journal import SIDE
@@ -32,8 +34,11 @@ class Streamed:
 
     call: str
     step: str
+    #: Masked as `event_stream` masks it.
     text: str
     finished: bool
+    #: With nothing masked, as `events` gives it.
+    exact: str = field(default="", repr=False)
 
 
 @dataclass
@@ -102,14 +107,20 @@ async def _add_runs(view: View[A], client: Client, address: str, actor_log: Acto
     # A resumed run goes on from what it did before it ended.
     carries_on = isinstance(first, kinds.Resume) and first.name != "fresh"
     after = int(first.key) if carries_on else records[0].seq - 1
-    async for entry in Reader(client).entries(address, after, actor_log.seen):
-        if entry.run == first.run:
+    texts = Texts(store.vault, after)
+    async for stored in Reader(client).entries(address, after, actor_log.seen):
+        for entry in texts.read(stored) if stored.run == first.run else ():
             progress.add(entry)
     view.approvals, view.plan = list(progress.requests.values()), progress.plan
     view.streamed = [
-        Streamed(call, step, "".join(pieces), call in progress.finished)
+        _streamed(call, step, pieces, call in progress.finished, store.vault)
         for (call, step), pieces in progress.texts.items()
     ]
+
+
+def _streamed(call: str, step: str, pieces: list[Piece], finished: bool, vault: Vault) -> Streamed:
+    text = masked_so_far(pieces, vault.sanitizer.stream(for_browser=True))
+    return Streamed(call, step, text, finished, "".join(piece.text for piece in pieces))
 
 
 class _Progress:
@@ -119,14 +130,14 @@ class _Progress:
         self._vault = vault
         self._asked: dict[str, str] = {}  # the ids of requests, by the keys of their calls
         self.requests: dict[str, ApprovalRequest] = {}
-        self.texts: dict[tuple[str, str], list[str]] = {}
+        self.texts: dict[tuple[str, str], list[Piece]] = {}
         self.finished: set[str] = set()
         self.plan: list[PlanItem] = []
 
     def add(self, entry: Entry) -> None:
         kind, vault = type(entry), self._vault
-        if kind is kinds.Chunk:
-            self.texts.setdefault((entry.key, entry.name), []).append(vault.open(entry.payload))
+        if isinstance(entry, Piece):
+            self.texts.setdefault((entry.key, entry.name), []).append(entry)
         elif kind is kinds.Reset:
             self.texts[entry.key, entry.name] = []
             self.finished.discard(entry.key)

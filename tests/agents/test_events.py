@@ -283,7 +283,7 @@ async def test_an_apps_own_secrets_are_masked_everywhere_and_exact_for_its_code(
             await run.result()
         events = [event async for event in run.events()]
         stored = [e async for e in reading.history(app.client.store, "/" + run.id, 0)]
-    assert "".join(event.data for event in events if event.kind == "chunk") == "see [secret] now"
+    assert "".join(event.data for event in events if event.kind == "chunk") == "see ACME-123456 now"
     assert [event.data for event in events if event.kind == "event"] == [private]
     assert not any(secret in repr(stored) for secret in ("blue-heron", "ACME-123456"))
 

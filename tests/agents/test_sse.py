@@ -1,9 +1,12 @@
 import asyncio
 import json
+import random
+import re
 import socket
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from decimal import Decimal
+from itertools import pairwise
 
 import httpx
 import pytest
@@ -13,7 +16,9 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from perdure import Actor, InvalidArguments, current_step, emit, handler, step
+from perdure_actors.worker import output
 from tests.support.processes import until
+from tests.support.speakers import Speaker
 
 KEY = "sk-proj-" + "a1B2c3D4" * 6
 
@@ -67,6 +72,45 @@ def frames(text):
         for block in text.strip().split("\r\n\r\n")
     ]
     return [(b.get("id"), b["event"], json.loads(b["data"])) for b in blocks if "event" in b]
+
+
+class Browser:
+    """Keeps one text for each call, and comes back as an EventSource does."""
+
+    def __init__(self, client, texts=(), **query):
+        self.client, self.query, self.last_id = client, query, None
+        self.texts, self.seen = dict(texts), []
+
+    async def read(self, enough=lambda: False):
+        """Returns whether the stream has closed."""
+        headers, block = {"Last-Event-ID": self.last_id} if self.last_id else {}, {}
+        async with self.client.stream("GET", "/", params=self.query, headers=headers) as response:
+            async for line in response.aiter_lines():
+                if line:
+                    block.update([line.split(": ", 1)])
+                elif "event" in block:
+                    self.take(block)
+                    if block["event"] == "close":
+                        return True
+                    block = {}
+                    if enough():
+                        return False
+        return response.status_code == 204
+
+    def take(self, block):
+        body, self.last_id = json.loads(block["data"]), block.get("id", self.last_id)
+        self.seen.append((block["event"], body.get("data")))
+        if block["event"] == "chunk":
+            self.texts[body["call"]] = self.text_of(body["call"]) + body["data"]
+        elif block["event"] == "reset":
+            self.texts[body["call"]] = ""
+
+    def text_of(self, call):
+        return self.texts.get(call, "")
+
+    @property
+    def text(self):
+        return "".join(self.texts.values())
 
 
 async def test_by_default_a_ui_gets_only_what_it_needs_with_secrets_masked(app, Chat):
@@ -164,3 +208,93 @@ async def test_a_kind_that_would_never_come_is_refused(app, Chat, kinds):
     async with app:
         with pytest.raises(InvalidArguments, match="kinds is"):
             await app.event_stream(request, Chat, "c", kinds=kinds)
+
+
+async def test_prose_and_signed_links_reach_a_browser_whole_in_every_kind_of_event(app, Chat):
+    text = (
+        "Forgot your password: choose Sign in, then Help. The file is at https://b.s3.amazonaws.com"
+        f"/a.pdf?X-Amz-Credential=AKIAIOSFODNN7EXAMPLE%2F20300102&X-Amz-Signature={'5d67' * 16}"
+    )
+    async with serving(app, Chat) as client:
+        run = await Chat.ref("c").say.send(text, data={"note": text, "api_key": "abc"})
+        _, chunk, event, _, _ = frames((await client.get("/", params={"run": run.id})).text)
+    assert chunk[2]["data"] == text
+    assert event[2]["data"] == {"note": text, "api_key": "[secret]"}
+
+
+async def test_a_browser_that_reconnects_inside_a_secret_gets_none_of_it(app):
+    speaker = Speaker(app)
+    async with serving(app, speaker.Chat) as client:
+        browser = Browser(client, run=(await speaker.start()).id)
+        await speaker.say(f"Use {KEY[:12]}")
+        await browser.read(lambda: browser.text)
+        assert browser.text == "Use "
+        await speaker.say(KEY[12:30], f"{KEY[30:]} for these")
+        await browser.read(lambda: "for" in browser.text)
+        assert browser.text == "Use [secret] for thes"
+        reading = asyncio.create_task(browser.read())
+        await speaker.say(" files")
+        await until(lambda: "fil" in browser.text)
+        speaker.end()
+        await reading
+    assert "".join(data for kind, data in browser.seen if kind == "chunk") == browser.text
+    assert browser.text == "Use [secret] for these files"
+
+
+@pytest.mark.parametrize(
+    ("said", "rest", "viewed", "whole"),
+    [
+        ("Once upon a time", " it was", "Once upon a time", "Once upon a time it was"),
+        (f"Use {KEY[:20]}", f"{KEY[20:]} now", "Use ", "Use [secret] now"),
+    ],
+)
+async def test_a_view_is_masked_and_its_events_complete_it(app, said, rest, viewed, whole):
+    speaker = Speaker(app)
+    async with serving(app, speaker.Chat) as client:
+        run = await speaker.start()
+        await speaker.say(said)
+        view = await app.inspect(speaker.Chat, "c")
+        [streamed] = view.streamed
+        assert (streamed.text, streamed.exact) == (viewed, said)
+        await speaker.say(rest)
+        browser = Browser(client, {streamed.call: streamed.text}, run=run.id, after=view.cursor)
+        await browser.read(lambda: browser.text.count(" ") == whole.count(" "))
+        assert whole.startswith(browser.text)
+        speaker.end()
+        await browser.read()
+    assert browser.text == whole
+
+
+@pytest.mark.parametrize("drops_at", ["never", "Hello ther", "Hello there"])
+async def test_the_ending_of_a_text_that_is_cut_off_is_not_held_back(app, drops_at):
+    speaker = Speaker(app)
+    async with serving(app, speaker.Chat) as client:
+        run = await speaker.start()
+        await speaker.say("Hello there")
+        await run.cancel(force=True)
+        browser = Browser(client, run=run.id)
+        await browser.read(lambda: browser.text == drops_at)
+        await browser.read()
+    assert browser.text == "Hello there"
+
+
+async def test_browsers_that_drop_at_random_end_with_one_masked_answer(app, monkeypatch):
+    monkeypatch.setattr(output, "COALESCE_SECONDS", 0)
+    text = f"Reset your password: open Settings. Then export {KEY} and see the page. " * 4
+    speaker, rng = Speaker(app), random.Random(3)
+
+    async def flaky(browser, rng):
+        while not await browser.read(lambda: rng.random() < 0.2):
+            pass
+
+    async with serving(app, speaker.Chat) as client:
+        run = await speaker.start()
+        browsers = [Browser(client, run=run.id) for _ in range(3)]
+        reading = asyncio.gather(*(flaky(b, random.Random(n)) for n, b in enumerate(browsers)))
+        cuts = [0, *sorted(rng.sample(range(1, len(text)), 70)), len(text)]
+        await speaker.say(*(text[start:stop] for start, stop in pairwise(cuts)))
+        speaker.end(text)
+        await reading
+    for browser in browsers:
+        assert browser.text == text.replace(KEY, "[secret]")
+        assert not re.search("sk-|a1|B2|c3|D4", repr(browser.seen))

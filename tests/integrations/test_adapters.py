@@ -20,6 +20,8 @@ from perdure import (
     step,
     wait_signal,
 )
+from perdure_streams.protocol.entries import Chunk
+from perdure_streams.store.operations.reading import history
 from tests.integrations.kits import KITS
 from tests.integrations.replays import live_and_replayed, of_kind, until_event
 from tests.support.model_server import INPUT_TOKENS, OUTPUT_TOKENS, TOKENS
@@ -68,6 +70,19 @@ async def test_steps_text_and_usage_are_recorded_once(app, model, kit, stream):
         usage = (await run.status()).usage
     assert (usage.input_tokens, usage.output_tokens) == (2 * INPUT_TOKENS, 2 * OUTPUT_TOKENS)
     assert usage.cost == pytest.approx((200 * 2.5 + 20 * 10) / 1e6)  # gpt-4o's list price
+
+
+@every_api
+async def test_a_streamed_answer_is_stored_only_in_the_models_reply(app, model, kit):
+    answer = "A long answer, which the model's reply repeats. " * 5
+    model.script = lambda request: answer
+    task = task_of(app, kit(stream=True))
+    async with app.worker():
+        await (run := await task.spawn("go")).result()
+        assert [event.data for event in await of_kind(run, "chunk")] == [answer]
+        store = app.client.store
+        [merged] = [e async for e in history(store, f"/{run.id}", 0) if isinstance(e, Chunk)]
+        assert "answer" not in repr(store.vault.open(merged.payload))
 
 
 async def test_outside_a_handler_it_is_an_ordinary_agent(model, kit):

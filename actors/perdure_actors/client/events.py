@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from perdure_actors import fixes
+from perdure_actors.client.texts import Piece, Texts
 from perdure_actors.model.messages import refusal
 from perdure_actors.model.status import NANO, Event, moment
 from perdure_streams.errors import HistoryTrimmed, InvalidArguments
@@ -54,7 +55,10 @@ def _event_of(entry: Entry, vault: Opener, only: Container[str] | None) -> Event
     if type(entry) in _HIDDEN or (only is not None and kind not in only):
         return None
     data: Any = vault.open(entry.payload) if entry.payload and _has_value(entry) else None
-    if isinstance(entry, kinds.AttemptEnd):
+    if isinstance(entry, Piece):
+        if not (data := entry.text):
+            return None
+    elif isinstance(entry, kinds.AttemptEnd):
         data = {"attempt": entry.attempt, "result" if entry.ok else "error": data}
     elif isinstance(entry, kinds.Usage):
         given, produced, cost = entry.amounts
@@ -154,25 +158,21 @@ def _out_of_reach(address: str, after: int, trimmed: int) -> HistoryTrimmed:
     )
 
 
-async def _events(
-    source: AsyncGenerator[Entry], store: Store, only: Container[str] | None
-) -> AsyncGenerator[Event]:
+async def _events(source: AsyncGenerator[Entry], store: Store, after: int) -> AsyncGenerator[Event]:
+    texts = Texts(store.vault, after)
     async with aclosing(source) as entries:
-        async for entry in entries:
-            if (event := event_of(entry, store.vault, only)) is not None:
-                yield event
+        async for stored in entries:
+            for entry in texts.read(stored):
+                if (event := event_of(entry, store.vault)) is not None:
+                    yield event
 
 
-def actor_events(
-    store: Store, address: str, after: int, only: Container[str] | None = None
-) -> AsyncGenerator[Event]:
-    return _events(follow(store, address, after), store, only)
+def actor_events(store: Store, address: str, after: int) -> AsyncGenerator[Event]:
+    return _events(follow(store, address, after), store, after)
 
 
-def run_events(
-    store: Store, run_id: str, after: int, only: Container[str] | None = None
-) -> AsyncGenerator[Event]:
-    return _events(run_entries(store, run_id, after), store, only)
+def run_events(store: Store, run_id: str, after: int) -> AsyncGenerator[Event]:
+    return _events(run_entries(store, run_id, after), store, after)
 
 
 async def run_entries(store: Store, run_id: str, after: int) -> AsyncGenerator[Entry]:

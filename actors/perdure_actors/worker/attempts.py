@@ -466,19 +466,20 @@ class StepRunner(StepInfo):
                 return
             self._absorbed = True
         step, vault = self.step, self.worker.store.vault
-        if self._reports is not None:
-            self._reports.close()
         if ok:
             try:
                 if self.fault is not None:
                     raise self.fault
-                payload = vault.seal(step.signature.result.dump(value, step.what), step.subject)
+                value = step.signature.result.dump(value, step.what)
+                payload = vault.seal(value, step.subject)
             except PerdureError as refusal:
                 again = "" if self._once else ", and a resume will run it again"
                 refusal.add_note(f"perdure: the step did run{again}.")
                 ok, value = False, refusal
         if not ok:
             payload = sealed_failure(vault, value)
+        if self._reports is not None:
+            self._reports.close(value if ok else None)
         # An outcome leaves as the attempt ends, which is at once unless a thread is still running.
         activation = self._activation
         at_once = ok and not self._in_thread and activation.execution is self._execution

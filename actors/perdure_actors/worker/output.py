@@ -2,31 +2,44 @@
 
 import math
 import threading
+from functools import partial
+from typing import Any
 
 from perdure_actors.model.messages import CHECKPOINT_DEPTH
+from perdure_actors.model.quoting import quote
 from perdure_actors.model.status import NANO
 from perdure_actors.worker.step_link import StepLink
-from perdure_streams.errors import InvalidArguments
+from perdure_streams.errors import InvalidArguments, LimitExceeded
 from perdure_streams.protocol import entries as kinds
+from perdure_streams.protocol.commits import Commit
 from perdure_streams.protocol.constants import CARRIED_CEILINGS
-from perdure_streams.protocol.limits import MIB
+from perdure_streams.protocol.limits import MIB, PAYLOAD_BYTES
 
 # Text is gathered for this long, so that a token at a time is not a commit at a time.
 COALESCE_SECONDS = 0.02
 CHUNK_CHARS = MIB
+# A longer text stays in its chunks, so a step that streams for ever does not fill its worker.
+MERGED_BYTES = PAYLOAD_BYTES
 
 
 class StepOutput:
-    """Gathers one attempt's text and usage, and writes them as entries."""
+    """Gathers one attempt's text and usage, and writes them as entries.
+
+    Text goes out in chunks. At the attempt's end one merged entry replaces them.
+    """
 
     def __init__(self, link: StepLink) -> None:
         self._link, self._number = link, link.attempt
         self._worker = link.worker
-        self._masker = self._worker.store.vault.sanitizer.stream()
         self._lock = threading.Lock()
         self._text: list[str] = []
         self._usage: list[list[int]] = []
         self._due = self._closed = self.streamed = False
+        # What has gone into chunks: how many characters, their text, and each chunk with its
+        # position in its commit.
+        self._length = 0
+        self._written: list[str] = []
+        self._chunks: list[tuple[kinds.Chunk, int]] = []
 
     def stream(self, text: str) -> None:
         if not isinstance(text, str):
@@ -53,22 +66,64 @@ class StepOutput:
             self._usage.append(amounts)
         self._worker.loop.call_soon_threadsafe(self._charge)
 
-    def close(self) -> None:
-        """Write all that is left, ahead of the attempt's outcome."""
-        self._flush(last=True)
+    def close(self, result: Any = None) -> None:
+        """Write all that is left. A `result`, as plain data, must be the next entry's payload."""
         self._charge()
+        rest = self._take(last=True)
+        if rest is None or not (rest or self._length):
+            return
+        self.streamed = True
+        if self._length + len(rest) > MERGED_BYTES or not self._merge(rest, result):
+            self._write(rest, last=True)
 
-    def _flush(self, last: bool = False) -> None:
+    def _take(self, last: bool = False) -> str | None:
+        """The text that has gathered, or None once the attempt has ended."""
         with self._lock:
             if self._closed:
-                return
+                return None
             pieces, self._text, self._due, self._closed = self._text, [], False, last
-        text = self._masker.feed("".join(pieces)) + (self._masker.flush() if last else "")
-        for at in range(0, len(text), CHUNK_CHARS):
-            # Personal data may straddle two chunks, where no scan of either would find it.
-            payload = self._worker.store.vault.seal(text[at : at + CHUNK_CHARS], "A chunk")
-            self._link.commit.append(kinds.Chunk(*self._link.place, payload, attempt=self._number))
-            self.streamed = True
+        return "".join(pieces)
+
+    def _flush(self) -> None:
+        if text := self._take():
+            self._write(text)
+
+    def _write(self, text: str, last: bool = False) -> None:
+        for at in range(0, len(text) or 1, CHUNK_CHARS):
+            piece = text[at : at + CHUNK_CHARS]
+            payload = self._worker.store.vault.seal(piece, "A chunk")
+            more = not last or at + CHUNK_CHARS < len(text)
+            chunk = kinds.Chunk(*self._link.place, payload, 0, 0, self._number, self._length, more)
+            self._chunks.append((chunk, self._link.commit.append(chunk)))
+            self._written.append(piece)
+            self._length += len(piece)
+        if self._length > MERGED_BYTES:
+            self._written, self._chunks = [], []
+
+    def _merge(self, rest: str, result: Any) -> bool:
+        """Returns False if the text is too large for one entry."""
+        parts = quote("".join(self._written) + rest, result)
+        try:
+            payload = self._worker.store.vault.seal(parts, "Streamed text", MERGED_BYTES)
+        except LimitExceeded:
+            return False
+        merged = kinds.Merged(*self._link.place, payload, attempt=self._number)
+        merged.quotes = not all(type(part) is str for part in parts)
+        commit = self._link.commit
+        if self._chunks:
+            commit.retract(commit.append(kinds.Reset(merged.run)))
+            commit.late += (partial(self._remove_chunks, commit, merged),)
+        commit.append(merged)
+        return True
+
+    def _remove_chunks(self, commit: Commit, merged: kinds.Merged) -> None:
+        """Readers rely on all going at once. Those that have no number yet are in `commit`."""
+        first = self._chunks[0][0]
+        merged.first, merged.since = first.seq, first.time
+        commit.remove([chunk.seq for chunk, _ in self._chunks if chunk.seq])
+        for chunk, position in self._chunks:
+            if not chunk.seq:
+                commit.retract(position)
 
     def _charge(self) -> None:
         with self._lock:

@@ -15,6 +15,7 @@ from perdure.ops.cli.runs import existing_actor
 from perdure.ops.inspect.timeline import check_event, existing_run
 from perdure.ops.inspect.views import jsonable, shown
 from perdure_actors.client.events import event_of, follow, run_entries
+from perdure_actors.client.masked_texts import MaskedTexts
 from perdure_actors.client.stuck import why_stuck
 from perdure_actors.model.status import Event
 from perdure_streams.protocol import entries as kinds
@@ -45,14 +46,17 @@ def tail(
     console = terminal()
 
     async def read(app: App) -> None:
+        store = app.client.store
         if key is None:
             if live:
-                note_if_stuck(await why_stuck(app.client.store, subject))
-            entries = _run_entries(app.client.store, subject, after, live)
+                note_if_stuck(await why_stuck(store, subject))
+            record = await existing_run(store, subject)
+            address, run, entries = record.actor, subject, _run_entries(store, record, after, live)
         else:
             address = await existing_actor(app, subject, key, after)
-            entries = _actor_entries(app.client.store, address, after, live)
-        async for event in _events(app, entries):
+            run, entries = "", _actor_entries(store, address, after, live)
+        texts = MaskedTexts(store, address, after, app.sanitizer.stream, run)
+        async for event in _events(app, entries, texts):
             if as_json:
                 print_json(asdict(event), indent=None)
             else:
@@ -70,17 +74,18 @@ async def _actor_entries(
         yield entry
 
 
-async def _run_entries(store: Store, run_id: str, after: int, live: bool) -> AsyncIterator[Entry]:
-    record = await existing_run(store, run_id)
+async def _run_entries(
+    store: Store, record: reading.RunRecord, after: int, live: bool
+) -> AsyncIterator[Entry]:
     check_event(record.actor, after, record.cursor)
     if live or record.finished:
-        entries: AsyncIterator[Entry] = run_entries(store, run_id, after)
+        entries: AsyncIterator[Entry] = run_entries(store, record.id, after)
     else:
         # From its own message, and not through all its actor's past.
         start = max(after, record.origin - 1)
         entries = _actor_entries(store, record.actor, start, live=False)
     async for entry in entries:
-        if entry.run == run_id:
+        if entry.run == record.id:
             yield entry
 
 
@@ -98,28 +103,38 @@ class _Views:
 
 
 class _Lines:
-    """One step's streamed text by the line, since what must be masked may straddle chunks."""
+    """One step's streamed text by the line, since personal data may straddle chunks."""
 
     def __init__(self, sanitizer: Sanitizer) -> None:
-        self._sanitizer, self._masker = sanitizer, sanitizer.stream()
-        self._rest = ""
+        self._sanitizer, self._rest = sanitizer, ""
 
     def feed(self, chunk: Event) -> Iterator[Event]:
         self._last = chunk
-        *lines, rest = (self._rest + self._masker.feed(chunk.data)).split("\n")
+        *lines, rest = (self._rest + chunk.data).split("\n")
         self._rest = rest[: 2 * LINE_CHARS]
         return self._events(lines)
 
     def flush(self) -> Iterator[Event]:
-        return self._events((self._rest + self._masker.flush()).split("\n"))
+        return self._events([self._rest])
 
     def _events(self, lines: list[str]) -> Iterator[Event]:
         return (replace(self._last, data=self._sanitizer.text(line)) for line in lines if line)
 
 
-async def _events(app: App, entries: AsyncIterator[Entry]) -> AsyncIterator[Event]:
+async def _masked(entries: AsyncIterator[Entry], texts: MaskedTexts) -> AsyncIterator[Entry]:
+    await texts.catch_up()
+    async for stored in entries:
+        for entry in texts.read(stored):
+            yield entry
+    for entry in texts.endings():
+        yield entry
+
+
+async def _events(
+    app: App, entries: AsyncIterator[Entry], texts: MaskedTexts
+) -> AsyncIterator[Event]:
     views, streams = _Views(app.client.store.vault), dict[str, _Lines]()
-    async for entry in entries:
+    async for entry in _masked(entries, texts):
         if isinstance(entry, kinds.Chunk):
             if chunk := event_of(entry, app.client.store.vault):
                 for line in streams.setdefault(entry.key, _Lines(app.sanitizer)).feed(chunk):

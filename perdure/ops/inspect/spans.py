@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 from perdure.ops.inspect.advice import for_operators
 from perdure.ops.inspect.views import failure_line, shown
+from perdure_actors.client.masked_texts import masked_so_far
+from perdure_actors.client.texts import Piece, text_of
 from perdure_actors.model.status import NANO, Phase, Status
 from perdure_actors.model.waiting import rules_out, signal_wait
 from perdure_actors.replay import journal as verbs
@@ -63,7 +65,7 @@ class Fold:
         # Only the spans that are shown in the end have their payloads decoded.
         self._payloads: dict[int, bytes] = {}
         self._arguments: dict[int, kinds.Shown] = {}
-        self._chunks: dict[int, list[bytes]] = {}
+        self._chunks: dict[int, list[kinds.Chunk]] = {}
         self._waiting: dict[str, deque[str]] = {}
         self._early: dict[str, int] = {}
         self._awaited: dict[str, str] = {}
@@ -97,8 +99,9 @@ class Fold:
                 span.value = shown(self._vault, self._payloads[span.seq])
         elif span.seq in self._chunks:
             # Personal data may straddle two chunks, so they are masked as one text.
-            text = "".join(map(self._vault.open, self._chunks[span.seq]))
-            span.value = self._vault.sanitizer.text(text)
+            pieces = [Piece.of(c, text_of(c, self._vault)) for c in self._chunks[span.seq]]
+            sanitizer = self._vault.sanitizer
+            span.value = sanitizer.text(masked_so_far(pieces, sanitizer.stream()))
         return span
 
     def _point(
@@ -189,7 +192,12 @@ class Fold:
     def _on_chunk(self, entry: kinds.Chunk) -> None:
         span = self._step(entry)
         span.attempt = entry.attempt
-        self._chunks.setdefault(span.seq, []).append(entry.payload)
+        self._chunks.setdefault(span.seq, []).append(entry)
+
+    def _on_merged(self, entry: kinds.Merged) -> None:
+        span = self._step(entry)
+        span.attempt, span.start = entry.attempt, min(entry.since or span.start, span.start)
+        self._chunks[span.seq] = [] if entry.quotes else [entry]  # its result is shown instead
 
     def _on_reset(self, entry: kinds.Reset) -> None:
         self._close(entry.key, entry.time, "dropped")

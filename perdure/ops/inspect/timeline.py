@@ -68,9 +68,9 @@ async def timeline(
     found = Timeline(status, [], start, end)
     if status.phase.finished and status.ended is None:  # a tombstone
         return replace(found, end=start, trimmed=True)
-    windows, cuts = _windows(record, after)
-    for low, high in windows:
-        if (reached := await _read(store, found, fold, low, high)) < high:
+    cuts: list[int] = []
+    for low, high, count in _windows(record, after):
+        if (reached := await _read(store, found, fold, low, high, count)) < high:
             cuts.append(reached)
     spans = fold.spans(status, end)
     if len(spans) > (most := most or MOST_SPANS):
@@ -85,31 +85,30 @@ async def timeline(
     return found
 
 
-def _windows(record: RunRecord, after: int | None) -> tuple[list[tuple[int, int]], list[int]]:
-    """The stretches to read, each after one number and through another, and where they skip."""
+def _windows(record: RunRecord, after: int | None) -> list[tuple[int, int, int]]:
+    """The stretches to read: after one number, through another, and at most so many entries.
+
+    Numbers do not tell how many entries there are, since merged text leaves holes.
+    """
     origin, last = record.origin or 1, record.ended or record.cursor
-    if after is not None:
-        low = max(after, origin - 1)
-        high = min(last, low + MOST_ENTRIES)
-        return [(low, high)], [high] if high < last else []
-    if last - origin < MOST_ENTRIES:
-        return [(origin - 1, last)], []
+    if after is not None or last - origin < MOST_ENTRIES:
+        return [(max(after or 0, origin - 1), last, MOST_ENTRIES)]
     # Between a message and its turn lie the runs that were ahead of it.
-    low = max(origin, record.began - 1)
-    middle = min(last, low + MOST_ENTRIES // 3)
-    tail = max(middle, last - MOST_ENTRIES * 2 // 3)
-    return [(origin - 1, origin), (low, middle), (tail, last)], [middle] if middle < tail else []
+    low, third = max(origin, record.began - 1), MOST_ENTRIES // 3
+    tail = max(low, last - 2 * third)
+    return [(origin - 1, origin, 1), (low, tail, third), (tail, last, 2 * third)]
 
 
-async def _read(store: Store, into: Timeline, fold: Fold, low: int, high: int) -> int:
-    """Fold in the run's entries of one stretch. Returns how far that got."""
+async def _read(store: Store, into: Timeline, fold: Fold, low: int, high: int, count: int) -> int:
+    """Fold in the run's entries of one stretch, by whole pages. Returns how far that got."""
     room = MOST_BYTES
-    while low < high and room > 0:
+    while low < high and room > 0 and count > 0:
         found = await reading.read(store, into.status.address, low, high)
         if found is None or found.trimmed > low:
             into.trimmed = True
         if found is None:
             return high
+        count -= len(found.page.entries)
         for entry in found.page.entries:
             room -= opened_size(entry.payload)
             if entry.run == into.status.id:

@@ -1,6 +1,6 @@
 """What an owner writes at once: entries, and the effects that the script gives them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from perdure_streams.protocol import commands
 from perdure_streams.protocol.commands import Arg, Command
@@ -25,12 +25,14 @@ class Commit:
     Each method that adds an effect is the typed stub of a Lua function in the table `effects`.
     """
 
-    __slots__ = ("effects", "entries", "size")
+    __slots__ = ("effects", "entries", "late", "size")
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.effects: list[Arg] = []
         self.size = 0
+        #: Called just before it is sent, when the entries of all earlier commits have numbers.
+        self.late: tuple[Callable[[], None], ...] = ()
 
     def __bool__(self) -> bool:
         return bool(self.entries or self.effects)
@@ -42,12 +44,20 @@ class Commit:
         return len(self.entries) - 1
 
     def write(self, into: list[Arg], address: str, fence: bytes, seen: int) -> None:
+        if self.late:
+            self._complete()
         count = len(self.entries)
         words = COMMIT_WORDS + ENTRY_WORDS * count + len(self.effects)
         into += ("commit", words, address, fence, seen, count)
         for entry in self.entries:
             into += (entry.kind, entry.run, entry.head(), entry.payload)
         into += self.effects
+
+    def _complete(self) -> None:
+        late, effects, self.late, self.effects = self.late, self.effects, (), []
+        for complete in late:
+            complete()
+        self.effects += effects  # since a release must stay last
 
     def largest_part(self) -> tuple[int, str | None]:
         """Its size, and the run that it belongs to. A snapshot belongs to none."""
@@ -150,6 +160,10 @@ class Commit:
         """Take committed entries out of the stream. Their numbers are never used again."""
         for at in range(0, len(numbers), MOST_WORDS):
             self._add("remove", *numbers[at : at + MOST_WORDS])
+
+    def retract(self, position: int) -> None:
+        """The entry at this position takes a number and leaves a hole. No reader ever gets it."""
+        self._add("retract", position)
 
     def reached(self, seq: int) -> None:
         """The active run's handler has been fed up to here, so its next owner replays that far."""

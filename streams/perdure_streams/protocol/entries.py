@@ -308,6 +308,25 @@ class Chunk(Entry):
     """Text that a step has streamed."""
 
     attempt: int = 1
+    #: How many characters of the attempt's text come before it.
+    offset: int = 0
+    #: Whether more may follow. Format 1 masked text as it wrote it, so each chunk stands alone.
+    more: bool = False
+
+
+@_kind
+class Merged(Chunk):
+    """All the text of an attempt that has ended, in place of its chunks.
+
+    If it replaces any, the number before its own is a hole: that of the reset for a reader who may
+    have had some of them.
+    """
+
+    #: The number and the time of the first chunk that it replaces, or 0.
+    first: int = 0
+    since: int = 0
+    #: Whether its payload quotes the step's result, which is the next entry.
+    quotes: bool = False
 
 
 @_kind
@@ -348,7 +367,7 @@ def _make(
 ) -> Entry:
     if info is None or not cls.own_fields:
         entry: Entry = cls(run, key, name, payload, seq, time)
-    elif cls.own_fields == 1:
+    elif cls.own_fields == 1 or (cls is Chunk and type(info) is int):  # as in format 1
         entry = cls(run, key, name, payload, seq, time, info)
     elif type(info) is list:
         entry = cls(run, key, name, payload, seq, time, *info)

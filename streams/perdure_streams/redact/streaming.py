@@ -1,7 +1,11 @@
 """Masking streamed text, in which a secret may be split across chunks."""
 
+import re
+
 from perdure_streams.redact.regex import decode, encode
 from perdure_streams.redact.scanner import Scanner, masked
+
+_UNLIKE_WORDS = re.compile(r"\d|[a-z][A-Z]|[A-Z]{3}")
 
 
 class StreamMasker:
@@ -37,6 +41,14 @@ class StreamMasker:
         self._buffer.clear()
         self._sent = 0
         return rest
+
+    def cut_off(self) -> str:
+        """As `flush`, for a text that is unfinished: what may be half of a secret is left out.
+
+        Most endings that are held are only the last letters of a word, and those are returned.
+        """
+        held, rest = self.held, self.flush()
+        return "" if rest == held and _UNLIKE_WORDS.search(held) else rest
 
     def _release(self, data: bytes, end: int) -> str:
         found = self._scanner.find(data, False, self._sent)

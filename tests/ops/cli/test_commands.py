@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from contextlib import aclosing
 
 import pytest
 
@@ -318,6 +319,32 @@ async def test_secrets_are_masked_even_those_that_only_the_apps_code_knows(perdu
     for text in printed:
         assert " of " in text and "VAULT-12" not in text and "jo@" not in text, text
     (await perdure("state", "Safe", "k", "--app", code.app.name)).refused(2, "needs the app's code")
+
+
+async def test_tail_from_inside_a_streamed_secret_shows_none_of_it(perdure, deploy):
+    code = deploy("""
+        @step
+        async def speak() -> None:
+            for piece in ("use sk-proj-a1B2", "c3D4" * 8 + " here"):
+                current_step().stream(piece)
+                await asyncio.sleep(0.08)
+            await asyncio.Event().wait()
+
+        @app.task
+        async def leak() -> None:
+            await speak()
+    """)
+    async with code.app.worker():
+        run = await code.leak.options(id="r").spawn()
+        async with aclosing(run.events()) as events:
+            chunks = (event async for event in events if event.kind == "chunk")
+            first, _ = await anext(chunks), await anext(chunks)
+        words = ("tail", "r", "--no-follow", "--after", str(first.seq))
+        assert (await perdure(*words)).out.rstrip().endswith('speak "[secret] here"')
+        await run.cancel()
+        await phase(run, "cancelled")
+    reset, whole = [line for line in (await perdure(*words)).out.splitlines() if "speak" in line]
+    assert "reset" in reset and whole.endswith('"use [secret] here"')
 
 
 async def test_show_makes_up_no_result_for_a_run_that_retention_removed(perdure, deploy):

@@ -16,6 +16,10 @@ function effects.remove(actor, _, ...)
   set(actor, 'holes', (actor.holes or 0) + call('XDEL', P .. KEY_STREAM .. actor.address, unpack(ids)))
 end
 
+function effects.retract(actor, commit, position)
+  effects.remove(actor, commit, format('%d', commit.first + position))
+end
+
 -- The snapshot stands for the entries up to `base`, and unfinished runs need those from `needed` on.
 -- Entries up to `trim_through` are removed at once, unless that is '0'.
 function effects.snapshot(actor, _, base, snapshot, trim_through, needed)
