@@ -129,12 +129,10 @@ class Vault:
             drawn = self._nonces.pop()
         except IndexError:
             drawn = self._draw_nonces()
-        if len(body) > _SMALL:
-            nonce = os.urandom(_NONCE)
-        else:
-            # Machines that are restored from one snapshot have the same pool, and are not told.
-            # With the checksum mixed in, they still give different texts different nonces.
-            nonce = (drawn ^ crc32(body)).to_bytes(_NONCE)
+        # Machines that are restored from one snapshot have the same pool, and are not told.
+        # With the checksum mixed in, they still give different texts different nonces.
+        is_small = len(body) <= _SMALL
+        nonce = (drawn ^ crc32(body)).to_bytes(_NONCE) if is_small else os.urandom(_NONCE)
         salt = self._salt
         return b"".join((header, salt, nonce, self._cipher(salt).encrypt(nonce, body, header)))
 
