@@ -20,7 +20,7 @@ from perdure.declarations import Declarations
 from perdure.integrations.common.unadapted import refuse_unadapted_runs
 from perdure.ops.metrics.fleet import Reporter
 from perdure.ops.metrics.sharing import Processes
-from perdure.retention import retaining
+from perdure.retention import moving, retaining
 from perdure_actors.api.actor import Actor, actor_type, declare_actor
 from perdure_actors.api.resources import Resource
 from perdure_actors.api.run import Run
@@ -61,6 +61,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 A = TypeVar("A", bound=Actor)
 
+HOT_SECONDS = 300
+
 
 class _TaskDecorator(Protocol):
     """The type of `app.task(...)` with options."""
@@ -77,6 +79,8 @@ class App:
         url: str | None = None,
         retention: Duration | None = None,
         *,
+        history: str | None = None,
+        hot: Duration = HOT_SECONDS,
         credentials: CredentialProvider | None = None,
         secret_keys: Sequence[str] = (),
         secret_patterns: Sequence[str] = (),
@@ -85,6 +89,8 @@ class App:
     ) -> None:
         """`name` prefixes every key. The server is `url`, else PERDURE_URL, else the embedded one.
 
+        `history` is the URL of the SQL database to which things move once they have been quiet for
+        `hot`. Without it that is PERDURE_HISTORY_URL, or the embedded server's own.
         `credentials` is asked for the login of each new connection, for tokens that expire.
         `secret_keys` and `secret_patterns` add to the names and shapes that are masked.
         `middleware` wraps steps, the first outermost. The values of the variables in `propagate`
@@ -92,6 +98,9 @@ class App:
         """
         self.registry = Registry(name)
         self.name, self.url = name, url
+        if not isinstance(history, str | None):
+            raise ConfigError(f'history is {history!r}. Give a URL, like "sqlite:///history.db".')
+        self.history, self.hot = history, seconds(hot, "hot")
         self._credentials = credentials
         self.retention = (
             None if retention is None else seconds(retention, "retention", positive=True)
@@ -111,6 +120,7 @@ class App:
         self._traced = False
         #: Entered, in order, once each worker is running, and left before it drains.
         self.worker_hooks: list[Callable[[Worker], Any]] = [
+            lambda worker: moving(worker, self.hot),
             lambda worker: retaining(worker, self.retention),
             self.processes.watch,
             lambda worker: self._declarations.announced(Reader(worker.client), worker.store),
@@ -188,9 +198,16 @@ class App:
         partitions = wanted_partitions()
         async with (
             self.open_topology() as topology,
-            Store.open(self.name, topology, self.sanitizer, partitions) as store,
+            Store.open(
+                self.name, topology, self.sanitizer, partitions, history=self.history_url
+            ) as store,
         ):
             yield Client(self.registry, store)
+
+    @property
+    def history_url(self) -> str | None:
+        """That of the history store that it has been given, if any."""
+        return self.history or os.environ.get("PERDURE_HISTORY_URL") or None
 
     @asynccontextmanager
     async def open_topology(self) -> AsyncIterator[Topology]:

@@ -1,4 +1,4 @@
-"""Removing what is older than the app's retention."""
+"""A worker's care for the past: moving what has gone quiet, and removing what is too old."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 from perdure_actors.worker.worker import Worker
 from perdure_streams.errors import PerdureError
+from perdure_streams.history.mover import Mover
 from perdure_streams.store.admin.retention import RetentionSweep
 
 PASSES_PER_RETENTION = 10
@@ -13,6 +14,13 @@ SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.05, 60.0
 # Old runs that must stay are looked at in every pass. This keeps that a small share of the
 # server's time, however many there are.
 REST_PER_KEPT = 0.0002
+
+
+@asynccontextmanager
+async def moving(worker: Worker, hot: float) -> AsyncIterator[None]:
+    if worker.store.history.in_use:
+        Mover(worker.store, hot).start()
+    yield
 
 
 @asynccontextmanager

@@ -1,7 +1,8 @@
 """One real server for the session, and an app of its own for each test.
 
 PERDURE_PARTITIONS=4 runs the behaviour tests with four partitions, and PERDURE_TEST_CLUSTER=1 on a
-real Cluster.
+real Cluster. With PERDURE_TEST_COLD=1 every app has a history store, to which everything moves as
+soon as it is quiet.
 """
 
 import os
@@ -10,7 +11,7 @@ import secrets
 import pytest
 
 from perdure import App
-from tests.support.processes import Fleet
+from tests.support.processes import COLD, Fleet
 from tests.support.servers import PostgresServer, RedisCluster, RedisServer
 
 SEAL_KEY = "the tests' seal key, which is no secret at all"
@@ -42,8 +43,12 @@ def postgres_url(postgres):
 
 
 @pytest.fixture
-def seal_key(monkeypatch):
+def seal_key(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("PERDURE_SEAL_KEY", SEAL_KEY)
+    if COLD:
+        history = tmp_path_factory.mktemp("history") / "history.sqlite"
+        monkeypatch.setenv("PERDURE_HISTORY_URL", f"sqlite:///{history}")
+        monkeypatch.setitem(App.__init__.__kwdefaults__, "hot", 0)
 
 
 @pytest.fixture

@@ -17,6 +17,10 @@ class Unavailable(PerdureError):
     """The server cannot be reached."""
 
 
+class HistoryUnavailable(Unavailable):
+    """The history store cannot be reached. What is in Redis can."""
+
+
 class InvalidArguments(PerdureError, TypeError):
     """A call's arguments do not fit the function's signature or annotations."""
 

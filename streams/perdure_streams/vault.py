@@ -48,7 +48,7 @@ _KEY, _SALT, _SHORT_SALT, _NONCE, _TAG, _SIZE = 32, 8, 4, 12, 16, 4
 # Below this, compressing takes longer than all the rest of sealing, and saves a few dozen bytes.
 _COMPRESS_FROM = 256
 # Nonces are drawn in bulk for values up to this size, beyond which the time is spent elsewhere.
-_SMALL = 4096
+_POOLED_UP_TO = 4096
 _NONCES_PER_POOL, _POOLS_PER_SALT = 128, 2**17
 _AS_TEXT = "sealed:"
 _DAMAGED = "A stored payload is damaged. Restore the data from a backup."
@@ -129,10 +129,12 @@ class Vault:
             drawn = self._nonces.pop()
         except IndexError:
             drawn = self._draw_nonces()
-        # Machines that are restored from one snapshot have the same pool, and are not told.
-        # With the checksum mixed in, they still give different texts different nonces.
-        is_small = len(body) <= _SMALL
-        nonce = (drawn ^ crc32(body)).to_bytes(_NONCE) if is_small else os.urandom(_NONCE)
+        if len(body) > _POOLED_UP_TO:
+            nonce = os.urandom(_NONCE)
+        else:
+            # Machines that are restored from one snapshot have the same pool, and are not told.
+            # With the checksum mixed in, they still give different texts different nonces.
+            nonce = (drawn ^ crc32(body)).to_bytes(_NONCE)
         salt = self._salt
         return b"".join((header, salt, nonce, self._cipher(salt).encrypt(nonce, body, header)))
 
@@ -204,10 +206,8 @@ class Vault:
         if len(payload) <= body + _TAG:
             raise Unreadable(_DAMAGED)
         cipher = self._cipher(payload[header:nonce])
-        # To copy a small one is quicker than to make a view of it.
-        sealed = payload[body:] if len(payload) <= _SMALL else memoryview(payload)[body:]
         try:
-            return cipher.decrypt(payload[nonce:body], sealed, payload[:header])
+            return cipher.decrypt(payload[nonce:body], memoryview(payload)[body:], payload[:header])
         except InvalidTag:
             raise Unreadable(
                 "A sealed payload is damaged, or was written by another app. "

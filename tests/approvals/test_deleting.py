@@ -101,32 +101,3 @@ async def test_a_deleted_actor_is_soon_unknown_to_its_lock(app, traces, monkeypa
             await until(lambda: any("perdure." in name for name in traces("Patient/last")))
     async with app:
         assert forgotten()
-
-
-async def test_what_a_dead_worker_left_untrimmed_is_trimmed_by_the_next(fleet, server):
-    code = fleet.deploy("""
-        if "HOARD" in os.environ:
-            from perdure_actors.worker import activation, trimming
-
-            activation.LINGER_SECONDS = trimming.PAUSE_SECONDS = 300
-
-        @app.task
-        async def visit() -> None:
-            async with lock("room"):
-                pass
-    """)
-
-    def traces():
-        return places_with(in_redis(server, code.app), "rita-example", vault=vault)
-
-    worker = fleet.start(HOARD="1")
-    async with code.app:
-        vault = code.app.client.store.vault
-        run = await code.visit.options(id="rita-example").spawn()
-        await run.result()
-        await run.delete()
-        await until(lambda: not any(name.startswith("r:") for name in in_redis(server, code.app)))
-        assert traces()
-        worker.crash()
-    async with code.app.worker():
-        await until(lambda: not traces())

@@ -15,12 +15,14 @@ from pathlib import Path
 
 from tests.support.servers import wait_until
 
+COLD = bool(os.environ.get("PERDURE_TEST_COLD"))
+
 # Precedes the source of every app that a fleet runs.
 PRELUDE = """\
 import asyncio, os, random, time
 from perdure import *
 
-app = App({name!r}, {url!r})
+app = App({name!r}, {url!r}, **{options!r})
 
 def note(line):
     with open({log!r}, "a") as log:
@@ -81,6 +83,8 @@ class Fleet:
     def __init__(self, url, folder):
         self.url, self.folder = url, folder
         self.name = "t" + secrets.token_hex(4)
+        #: Further arguments of the app.
+        self.options = {"hot": 0} if COLD else {}
         self.workers = []
         self.module = None
         self._log = folder / "effects.log"
@@ -104,7 +108,9 @@ class Fleet:
             name = self.module.__name__
             shutil.rmtree(self.folder / "__pycache__", ignore_errors=True)
         path = self.folder / f"{name}.py"
-        prelude = PRELUDE.format(name=self.name, url=self.url, log=str(self._log))
+        prelude = PRELUDE.format(
+            name=self.name, url=self.url, log=str(self._log), options=self.options
+        )
         path.write_text(prelude + textwrap.dedent(source))
         spec = importlib.util.spec_from_file_location(name, path)
         self.module = sys.modules[name] = importlib.util.module_from_spec(spec)

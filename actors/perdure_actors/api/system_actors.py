@@ -13,6 +13,7 @@ from perdure_actors.api.tasks import Startable, Task
 from perdure_actors.model.context import handler_context
 from perdure_streams.codec.codec import flatten
 from perdure_streams.protocol.commands import reply_run
+from perdure_streams.protocol.constants import SYSTEM_QUEUE as SYSTEM_QUEUE
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,7 +42,6 @@ def system_task(name: str) -> Callable[[Callable[P, Awaitable[R]]], Task[P, R]]:
     return lambda fn: Task(fn, None, name, SYSTEM_QUEUE)
 
 
-SYSTEM_QUEUE = "perdure"
 #: By name: whether it is private.
 _TYPES: dict[str, bool] = {}
 

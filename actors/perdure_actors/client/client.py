@@ -14,6 +14,7 @@ from perdure_actors.model.messages import message_command, refusal, run_id_for
 from perdure_actors.model.status import Event, Status
 from perdure_streams.codec.codec import Codec
 from perdure_streams.errors import Unavailable
+from perdure_streams.history.mover import settle
 from perdure_streams.protocol import commands
 from perdure_streams.protocol.commands import Command
 from perdure_streams.protocol.constants import (
@@ -95,14 +96,14 @@ class Client:
 
     async def delete_run(self, run_id: str) -> None:
         await self._post(run_id, commands.delete_run(run_id, self._reply))
-        await self.store.relay.emptied()
+        await settle(self.store)
 
     async def delete_actor(self, address: str) -> None:
         partition = self.store.partition_of(home_of_address(address))
         command = commands.delete_actor(address, self._reply)
         while await commanding.execute(self.store, partition, command) == _DELETING:
             pass  # each request erases a page
-        await self.store.relay.emptied()
+        await settle(self.store)
 
     async def status(self, run_id: str) -> Status:
         record = await reading.run_record(self.store, run_id, children=-1)
@@ -145,12 +146,32 @@ class Client:
                 watches.remove(watch)
                 if not watches:
                     del self._watches[run_id]
+            if commanding.is_cold(reply):
+                reply = await self._cold_outcome(run_id, command, reply)
             if reply != _AGAIN:
                 break
             command, patient = commands.watch(run_id, self._reply), True
         if type(reply) is list and reply[0] == _DONE:
             return codec.load(store.vault.open(reply[1]), f"the result of the run {run_id}")
         raise self._error(run_id, reply)
+
+    async def _cold_outcome(self, run_id: str, command: Command, reply: bytes) -> Any:
+        """What a watch would give, for a run that is not in Redis."""
+        store = self.store
+        reply = await commanding.past_history(store, store.partition_of(run_id), command, reply)
+        if not commanding.is_cold(reply):
+            return _AGAIN if reply == b"ok" else reply
+        record = await reading.run_record(store, run_id)
+        if record is None:
+            return REFUSED_MISSING.encode()
+        if not record.ended:
+            return _AGAIN
+        outcome: bytes | None = record.failure
+        if record.phase == PHASE_DONE:
+            outcome = await reading.payload_at(store, record.actor, record.ended)
+        # Without its result, it has been deleted meanwhile.
+        gone = record.phase == PHASE_DONE and not outcome
+        return REFUSED_MISSING.encode() if gone else [record.phase.encode(), outcome]
 
     def _error(self, run_id: str, reply: Any) -> BaseException:
         status, detail = reply if type(reply) is list else reply.partition(b" ")[::2]

@@ -39,7 +39,7 @@ class ActorLog:
         self._unread: deque[list[int]] = deque()
         self._mail_bytes = 0
         #: The last mail to have left the mailbox, and later mail that must be passed over.
-        self.taken = 0
+        self.taken = self._last_turn = 0
         self.ended: set[int] = set()
         self.records: dict[str, list[Entry]] = {}
         self.cancels: list[kinds.Cancel] = []
@@ -121,10 +121,16 @@ class ActorLog:
     def next_mail(self) -> Entry | None:
         mailbox = self.mailbox
         while mailbox and mailbox[0].seq in self.ended:
-            self.ended.remove(self.take_mail().seq)
+            self.ended.remove(self._pop_mail().seq)
         return mailbox[0] if mailbox else None
 
     def take_mail(self) -> Entry:
+        """For the owner, to give it its turn."""
+        mail = self._pop_mail()
+        self._last_turn = mail.seq
+        return mail
+
+    def _pop_mail(self) -> Entry:
         mail = self.mailbox.popleft()
         self._mail_bytes -= len(mail.payload)
         self.taken = mail.seq
@@ -159,7 +165,7 @@ class ActorLog:
 
     def _end(self, end: kinds.End) -> None:
         records, mail = self.records.pop(end.run, ()), end.mail
-        if end.void is None and 0 < mail <= self.taken:
+        if end.void is None and 0 < mail <= self._last_turn:
             self.overtaken = True
         self._close(mail)
         # What a run commits as it goes is folded in only now: its replay starts from before it.
@@ -223,6 +229,9 @@ class ActorLog:
         """Whether there are entries that the last snapshot does not stand for."""
         return self._weight > 0
 
+    def snapshot_soon(self) -> None:
+        self._weight += self.snapshot_size + SNAPSHOT_BYTES
+
     @property
     def oldest_needed(self) -> int:
         """The first entry that a load from a snapshot taken now would read."""
@@ -237,11 +246,13 @@ class ActorLog:
             _cover(stretches, mail.seq, mail.seq)
         for first, last in self._unread:
             _cover(stretches, first, last)
+        oldest = self.oldest_needed
         content = [
             state,
             version,
-            self.oldest_needed - 1,
-            sorted(self.ended),
+            oldest - 1,
+            # The mail of a deleted run has gone from the stream, and will never be met.
+            sorted(mail for mail in self.ended if mail >= oldest),
             self.changed_at,
             records,
             list(stretches),

@@ -201,6 +201,13 @@ class Activation(Owner):
             self.dispatcher.trim_before_release()
             self.release(again=again, forget=self.dispatcher.forgettable)
 
+    def stalled(self) -> None:
+        """Its slot goes to actors that are wholly in Redis, and its lease is not worth a wait."""
+        if self.dispatcher.execution is None and not self.attempts.running:
+            self.slot.leave()
+            if self.worker.draining:
+                self.release(again=True)
+
     def damaged(self, error: Unreadable) -> None:
         """The stream itself cannot be read, so there is no telling whose turn it is."""
         vault = self.worker.store.vault

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from operator import attrgetter
 from typing import Any
 
 from perdure_actors.replay.actor_log import ActorLog
-from perdure_streams.errors import LimitExceeded, PerdureError, Unreadable
+from perdure_streams.errors import HistoryUnavailable, LimitExceeded, PerdureError, Unreadable
 from perdure_streams.process import clock
 from perdure_streams.protocol.commands import Arg
 from perdure_streams.protocol.commits import Commit
@@ -39,6 +40,9 @@ class Owner:
 
     def lost(self, fenced: bool) -> None:
         """The lease is over: released, or else `fenced`."""
+
+    def stalled(self) -> None:
+        """It has to wait for the history store."""
 
     def damaged(self, error: Unreadable) -> None:
         """The stream cannot be read."""
@@ -88,7 +92,8 @@ class Committer:
             self._store.spawn(self._load)
             return
         try:
-            self._begin(Loaded.of(loaded))
+            incarnation, base, snapshot, page, _ = Loaded.of(loaded)
+            self._begin(incarnation, ActorLog(self._store.vault, base, snapshot), page)
         except Unreadable as error:
             self._owner.damaged(error)
         except Exception as error:
@@ -98,19 +103,44 @@ class Committer:
 
     async def _load(self) -> None:
         try:
-            loaded = await reading.load(self._store, self.address, patient=True)
-            if loaded is None:
-                self._end(True)
-            else:
-                self._begin(loaded)
+            await self.patiently(self._load_past_the_cold)
         except PerdureError as error:
             self.failed(error)
 
-    def _begin(self, loaded: Loaded) -> None:
-        self.incarnation = loaded.incarnation
-        self.actor_log = ActorLog(self._store.vault, loaded.base, loaded.snapshot)
-        self._started = True
-        self._ingest(*loaded.page)
+    async def _load_past_the_cold(self) -> None:
+        """The replies to commits bring the rest, but only of what is in Redis."""
+        loaded = await reading.load(self._store, self.address, patient=True)
+        if loaded is None:
+            self._end(True)
+            return
+        actor_log = ActorLog(self._store.vault, loaded.base, loaded.snapshot)
+        page: Page | None = loaded.page
+        while page is not None and page.through < page.cold:
+            actor_log.extend(page.entries, page.through)
+            page = await reading.scan(
+                self._store, self.address, loaded.incarnation, page.through, patient=True
+            )
+        if loaded.was_cold:
+            actor_log.snapshot_soon()  # so that its next owner does not need the history store
+        if page is None:
+            self._end(True)
+        else:
+            self._begin(loaded.incarnation, actor_log, page)
+
+    async def patiently(self, read: Callable[[], Awaitable[None]]) -> None:
+        """Try a read until the history store answers, or the lease is over."""
+        while not self.closing:
+            try:
+                await read()
+                return
+            except HistoryUnavailable as error:
+                self._store.complain(str(error))
+                self._owner.stalled()
+                await asyncio.sleep(reading.OUTAGE_PAUSE_SECONDS)
+
+    def _begin(self, incarnation: str, actor_log: ActorLog, page: Page) -> None:
+        self.incarnation, self.actor_log, self._started = incarnation, actor_log, True
+        self._ingest(page.through, page.top, page.entries, page.skips_mail)
 
     @property
     def settled(self) -> bool:
@@ -232,7 +262,7 @@ class Committer:
             if type(reply) is int:  # nobody else has appended
                 self._ingest(last, last, own)
             else:
-                through, top, others, skips_mail = Page.of(reply[1])
+                through, top, others, skips_mail, _ = Page.of(reply[1])
                 entries = others + [entry for entry in own if entry.seq <= through]
                 self._ingest(through, top, sorted(entries, key=_by_seq), skips_mail)
         except Unreadable as error:
@@ -289,19 +319,18 @@ class Committer:
             self._store.spawn(self._refill)
 
     async def _refill(self) -> None:
-        actor_log = self.actor_log
         try:
-            found = await reading.read(
-                self._store,
-                self.address,
-                actor_log.mail_through,
-                actor_log.refill_through,
-                patient=True,
-            )
-        except PerdureError as error:
-            if isinstance(error, Unreadable) and not self.closing:
+            await self.patiently(self._read_mail)
+        except Unreadable as error:
+            if not self.closing:
                 self._owner.damaged(error)
-            return
+        except PerdureError:
+            pass  # what fails a patient read has ended the lease
+
+    async def _read_mail(self) -> None:
+        actor_log = self.actor_log
+        after, through = actor_log.mail_through, actor_log.refill_through
+        found = await reading.read(self._store, self.address, after, through, patient=True)
         self._refilling = False
         if found is None or found.incarnation != self.incarnation:
             self._end(True)

@@ -195,13 +195,17 @@ class Dispatcher:
 
     async def _fetch_history(self, mail: kinds.Resume, wake: Callable[[], None]) -> None:
         store, address = self.worker.store, self.committer.address
-        entries = reading.history(store, address, mail.origin - 1, mail.seq - 1, patient=True)
-        try:
+
+        async def fetch() -> None:
+            entries = reading.history(store, address, mail.origin - 1, mail.seq - 1, patient=True)
             earlier = [entry async for entry in entries if entry.run == mail.run]
             journal = self.committer.actor_log.journal(mail, earlier)
             if journal.start is None:
                 self._children = await children_to_take_over(store, journal)
             self._history = (mail.seq, earlier)
+
+        try:
+            await self.committer.patiently(fetch)
         except (HistoryTrimmed, Unreadable):
             self._history = (mail.seq, [])
         except PerdureError:

@@ -29,7 +29,9 @@ KEY_ACTOR: Final = "a:"
 KEY_STREAM: Final = "s:"
 KEY_SNAPSHOT: Final = "z:"
 KEY_TOMBSTONES: Final = "t:"
+KEY_BLANKED: Final = "x:"
 KEY_RUN: Final = "r:"
+KEY_DEFERRED: Final = "d:"
 KEY_FINALIZERS: Final = "o:"
 KEY_CHILDREN: Final = "k:"
 KEY_READY: Final = "q:"
@@ -45,6 +47,10 @@ FIELD_KIND, FIELD_RUN, FIELD_TIME, FIELD_HEAD, FIELD_PAYLOAD = 2, 4, 6, 8, 10
 
 # Starts the address of a task.
 TASK_PREFIX: Final = "/"
+# How many hexadecimal digits end the id of a run that was given none.
+DRAWN_ID_DIGITS: Final = 24
+# The queue of perdure's own actors and tasks, which every worker serves.
+SYSTEM_QUEUE: Final = "perdure"
 
 # A reply address is one of these, and then a client's session or what `reply_address` joins.
 REPLY_TO_CLIENT: Final = "s"
@@ -91,6 +97,9 @@ REFUSED_STALE: Final = "stale"
 # The batch has read its fill, so the caller must repeat its watch, or its read.
 RETRY_WATCH: Final = "again"
 RETRY_READ: Final = "later"
+# What was asked for is not in Redis, and may be in the history store. The partition's last stored
+# turn follows and, if the run has to be restored first, the token for that.
+RETRY_COLD: Final = "cold"
 
 # Fields of a run's record: where its pinned event is, and that it is under a usage ceiling.
 RUN_PINNED: Final = "plan"
@@ -121,3 +130,15 @@ TIMER_DROP_RESULT: Final = "x"  # deletes a finished run of a system actor
 TIMER_USAGE: Final = "u"  # passes a checkpoint's usage on to its parent
 TIMER_PURGE: Final = "p"  # erases the next page of a deleted actor
 TIMER_REQUEUE: Final = "w"  # makes an actor ready; only format 1 set these
+
+# The first character of a member of `quiet`, and what may move to the history store.
+QUIET_ACTOR: Final = "a"  # all that an actor with no work has
+QUIET_PREFIX: Final = "p"  # the entries of a busy actor that no load needs
+QUIET_RUN: Final = "r"  # a finished run whose entries have moved already
+
+# The first character of an order, and what it has the history store delete.
+ORDER_RUN: Final = "r"  # a run's row
+ORDER_STREAM: Final = "s"  # an actor's entries and snapshot
+ORDER_ACTOR: Final = "a"  # the same, once each of the actor's runs has been erased
+ORDER_MESSAGE: Final = "m"  # one message's entries, but for its changes of state
+ORDER_TRIM: Final = "t"  # an actor's entries up to a number

@@ -15,7 +15,7 @@ VIEW_BYTES = 16_000
 PREVIEW_CHARS = 200
 
 #: One of a user's additions: "key" or "pattern", and its text.
-UserRule = tuple[str, str]
+Rule = tuple[str, str]
 
 
 class Sanitizer:
@@ -28,7 +28,7 @@ class Sanitizer:
         )
         self._rules, self._scanner = self.own_rules, _scanner_for(self.own_rules)
 
-    def use_stored(self, stored: Iterable[UserRule]) -> None:
+    def use_stored(self, stored: Iterable[Rule]) -> None:
         """Mask by the rules that are stored with the app too, in place of any stored before."""
         if (rules := self.own_rules.union(stored)) != self._rules:
             self._rules, self._scanner = rules, _scanner_for(rules)
@@ -62,7 +62,7 @@ class Sanitizer:
         return StreamMasker(self._lenient if for_browser else self._scanner)
 
 
-def _scanner_for(rules: frozenset[UserRule], lenient: bool = False) -> Scanner:
+def _scanner_for(rules: frozenset[Rule], lenient: bool = False) -> Scanner:
     keys = sorted(text for kind, text in rules if kind == "key")
     return Scanner(keys, sorted(text for kind, text in rules if kind == "pattern"), lenient)
 

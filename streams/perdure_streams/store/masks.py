@@ -4,13 +4,13 @@ A process only ever adds its own. One with older code, or with none, must not un
 """
 
 from perdure_streams.errors import Unreadable
-from perdure_streams.redact.sanitizer import UserRule
+from perdure_streams.redact.sanitizer import Rule
 from perdure_streams.store.operations.requester import Requester
 from perdure_streams.store.operations.transfer import swap_masks
 from perdure_streams.vault import Vault
 
 
-def rules_in(vault: Vault, masks: str) -> set[UserRule]:
+def rules_in(vault: Vault, masks: str) -> set[Rule]:
     try:
         return set(vault.open_text(masks)) if masks else set()
     except Unreadable:

@@ -27,6 +27,8 @@ class Settings:
     importing: bool = False
     #: The app's own secret names and patterns; see masks.py.
     masks: str = ""
+    #: Whether it has been given a history store.
+    has_history: bool = False
 
     @classmethod
     def new(cls, topology: Topology, partitions: int | None) -> "Settings":
@@ -91,8 +93,8 @@ async def agree(
     try:
         key = base64.b64decode(stored.get("key", ""))
         app_id = stored.get("app") or stored["id"]  # main.lua says why format 1 has another field
-        masks = stored.get("masks", "")
-        return Settings(app_id, int(stored["partitions"]), key, "importing" in stored, masks)
+        states = "importing" in stored, stored.get("masks", ""), "history" in stored
+        return Settings(app_id, int(stored["partitions"]), key, *states)
     except (KeyError, ValueError):
         raise Unreadable(
             f"The settings of the app {app}, in {key_prefix(app, partition)}meta, are damaged. "

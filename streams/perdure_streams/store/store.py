@@ -13,6 +13,7 @@ from typing import Any
 import msgpack
 
 from perdure_streams.errors import ConfigError, MustRestart, Unavailable, Unreadable
+from perdure_streams.history.history import History
 from perdure_streams.process.tasks import start_task
 from perdure_streams.protocol.commands import Arg
 from perdure_streams.protocol.constants import CHANNEL_PROCESS
@@ -49,6 +50,7 @@ class Store:
         durability: Durability,
         settings: Settings,
         sanitizer: Sanitizer,
+        history: str | None = None,
     ) -> None:
         self.app, self.topology, self.durability = app, topology, durability
         self.label = topology.label
@@ -59,12 +61,13 @@ class Store:
         self.vault = Vault(settings.data_key(topology), sanitizer)
         self.listener = Listener(topology, self.keep_running)
         self.relay = OutboxRelay(self)
+        self.history = History(self, history)
         #: What to do with each kind of notification. It is given the partition and the
         #: notification.
         self.notifications: dict[bytes, Callable[[int, Notification], None]] = {}
         #: Called with a partition whose notifications may have been missed, or whose data was lost.
         self.gap_callbacks: list[Callable[[int], None]] = []
-        self.loss_callbacks: list[Callable[[int], None]] = []
+        self.loss_callbacks: list[Callable[[int], None]] = [self.history.distrust]
         self.on_failure: Callable[[BaseException], None] | None = None
         #: Told the size and the seconds of each call.
         self.on_call: Callable[[int, float], None] | None = None
@@ -85,17 +88,23 @@ class Store:
         sanitizer: Sanitizer,
         partitions: int | None = None,
         durability: Durability | None = None,
+        history: str | None = None,
     ) -> AsyncIterator["Store"]:
-        """Check the server and the key. `partitions` matters only for an app that is new."""
+        """Check the server and the key. `partitions` matters only for an app that is new.
+
+        `history` is the URL of the history store, unless that is the server's own.
+        """
         proposal = Settings.new(topology, partitions)
         durability = durability or await check_durability(topology, app)
         settings = await agree(topology, app, 0, proposal)
-        store = cls(app, topology, durability, settings, sanitizer)
+        store = cls(app, topology, durability, settings, sanitizer, history or topology.history_url)
         try:
             store.keep_running(store._watch_batchers)
             await store.listen(CHANNEL_PROCESS + store.session)
             shared = await masks.share(store, store.vault, settings.masks)
             store._settings = replace(store._settings, masks=shared)
+            if history or settings.has_history or topology.has_history:
+                await store.history.open()
             yield store
         finally:
             await store._close()
@@ -144,14 +153,20 @@ class Store:
             self.batcher(partition, bulk).submit(operation)
 
     def request(
-        self, partition: int, name: str, *args: Arg, patient: bool = False, size: int = 0
+        self,
+        partition: int,
+        name: str,
+        *args: Arg,
+        patient: bool = False,
+        size: int = 0,
+        bulk: bool = False,
     ) -> Request:
         """Queue an operation of the batch script. Operations are carried out in this order.
 
         This is for the typed stubs in `operations`. Other code calls those.
         """
         request = Request(name, args, patient, size)
-        self.submit(partition, request)
+        self.submit(partition, request, bulk)
         return request
 
     async def listen(self, channel: str) -> list[Subscription]:
@@ -226,7 +241,7 @@ class Store:
     def report_full_memory(self) -> None:
         self.complain(
             f"The memory of {self.label} is full, so no step starts and new runs are refused. "
-            "Raise maxmemory, or delete finished runs."
+            "Raise maxmemory, give the app a history store, or delete finished runs."
         )
 
     def report_no_notifications(self, reason: str) -> None:
@@ -300,3 +315,4 @@ class Store:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+            await self.history.close()

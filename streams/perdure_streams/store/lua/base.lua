@@ -31,8 +31,10 @@ local NOW_TEXT = format('%d', NOW) -- Lua's own conversion keeps only 14 digits
 -- How many bytes one call may read. It goes past that by one entry at most for each operation.
 local READ_BUDGET = 8 * 1024 * 1024
 
--- What this call has learned and done so far.
-local batch = {wrote = false, full = false, posted = false, budget = READ_BUDGET, serial = 0, raises_format = false}
+-- What this call has learned and done so far. `stored` is the last turn that the history store is
+-- known to have, and false if the app has no such store.
+local batch = {wrote = false, full = false, posted = false, budget = READ_BUDGET, serial = 0, raises_format = false,
+  stored = false}
 
 -- A script defines its functions anew at each call, and all of them would cost more than a step
 -- does. So script.py nests the files in layers, and a layer is defined when it is first needed.

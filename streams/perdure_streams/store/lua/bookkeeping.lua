@@ -2,7 +2,11 @@
 
 function effects.note(_, _, run_id, note) set(get_run(run_id), 'note', note) end
 
-function effects.pin(_, commit, run_id, position) set(get_run(run_id), RUN_PINNED, commit.first + position) end
+function effects.pin(_, commit, run_id, position)
+  local run = get_run(run_id)
+  set(run, RUN_PINNED, commit.first + position)
+  run.pinned = nil
+end
 
 function effects.changed(actor, commit, position) set(actor, 'changed_at', commit.first + position) end
 

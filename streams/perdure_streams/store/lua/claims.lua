@@ -44,6 +44,8 @@ end
 local function describe_lease(address, fence, loading)
   local actor = unless_damaged(get_actor, address)
   if not actor or actor.fence ~= fence then return end
+  -- The worker itself loads an actor that is partly in the history store.
+  loading = loading and (actor.cold or -1) < (actor.base or 0)
   local loaded = loading and batch.budget > 0 and unless_damaged(load, actor) or {}
   return {address, fence, actor.active or '', actor.crashes or 0, actor.lasted or 0, actor.deaths or 0,
     actor.seen or 0, loaded}

@@ -10,8 +10,28 @@ local function is_client(reply) return string.sub(reply, 1, 1) == REPLY_TO_CLIEN
 -- Whether a `send` with these flags also watches its run.
 local function watches(flags) return flags == SEND_WATCH or flags == SEND_EXISTING_WATCH end
 
+-- The ops that do something to a run that has finished, which may be in the history store.
+local NEEDS_RECORD = {watch = true, signal = true, cancel = true, resume = true, erase = true, disown = true,
+  charge = true, forewarn = true, once = true}
+
+-- A send looks for its run only in Redis, since a run whose id may be sent again leaves a stub. The
+-- exception is a given id of the form that perdure draws, which may be that of a run with no stub.
+local function looks_drawn(run_id, _, _, _, _, _, digest)
+  return digest ~= '' and #(string.match('~' .. run_id, '~(%x*)$') or '') == DRAWN_ID_DIGITS
+end
+
+local function apply(op, run_id, ...)
+  if (batch.stored or 0) > 0 and (op == 'send' or NEEDS_RECORD[op]) and not get_run(run_id) then
+    local only_stubs = op == 'send' and not looks_drawn(run_id, ...)
+    if (batch.has_stubs or not only_stubs) and later.may_be_cold(run_id, only_stubs) then
+      return later.meet_cold(op, run_id, ...)
+    end
+  end
+  return ops[op](run_id, ...)
+end
+
 local function carry_out(op, run_id, reply, ...)
-  local status, payload = ops[op](run_id, reply, ...)
+  local status, payload = apply(op, run_id, reply, ...)
   if status and reply ~= '' then answer(reply, status, payload) end
 end
 
@@ -51,8 +71,7 @@ later.post_commands = post_commands
 
 -- A client's command.
 function writes.command(at, stop)
-  local op = ARGV[at]
-  local status, payload = ops[op](unpack(ARGV, at + 1, stop))
+  local status, payload = apply(unpack(ARGV, at, stop))
   post_commands()
   return payload and status .. ' ' .. payload or status
 end
@@ -62,7 +81,7 @@ function reads.command(at, stop, status)
   local op, run_id, _, _, _, _, _, _, _, flags = unpack(ARGV, at, stop) -- only a `send` has flags
   if status == 'ok' and (op == 'watch' or (op == 'send' and watches(flags))) then
     local run = get_run(run_id)
-    if not run then return REFUSED_MISSING end
+    if not run then return batch.stored and later.cold_reply(run_id) or REFUSED_MISSING end
     if FINISHED[run.phase] or run.phase == PHASE_PARKED then
       if batch.budget <= 0 then return RETRY_WATCH end
       local phase, payload = later.outcome(run)

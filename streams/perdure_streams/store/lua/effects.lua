@@ -15,6 +15,10 @@ end
 function effects.finish(actor, commit, run_id, position, phase, remark)
   local run, seq, entry_at = get_run(run_id), commit.first + position, commit.entries_at + position * ENTRY_WORDS
   local _, _, _, payload = unpack(ARGV, entry_at, entry_at + ENTRY_WORDS - 1)
+  -- A run that ends in its first commit has no `began`. Erasing it needs to know where its records are.
+  if position ~= '0' and not run.began and ARGV[entry_at - ENTRY_WORDS + 1] == run_id and not is_task(run.actor) then
+    run.wrote_after = commit.ended or commit.first - 1
+  end
   commit.ended = seq -- the next run may begin in this very commit
   if remark == 'spent' then set(run, 'spent', '1') end
   if remark == 'changed' then set(actor, 'changed_at', seq) end

@@ -10,9 +10,9 @@
 
 local NUMBER = tonumber(CALL)
 
-local app_id, paused_by, paused_until, stored_format, format_1_id =
-  unpack(call('HMGET', KEYS[1], 'app', 'holder', 'until', 'format', 'id'))
-stored_format = tonumber(stored_format)
+local app_id, paused_by, paused_until, stored_format, format_1_id, stored_turn =
+  unpack(call('HMGET', KEYS[1], 'app', 'holder', 'until', 'format', 'id', 'stored'))
+stored_format, batch.stored = tonumber(stored_format), stored_turn and tonumber(stored_turn)
 if (app_id or format_1_id) ~= APP_ID or stored_format > FORMAT then return {'foreign'} end
 if paused_by and paused_by ~= SESSION then
   -- A clock that goes back must neither stretch a pause past the time that pause.py asks for, nor

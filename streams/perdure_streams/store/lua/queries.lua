@@ -9,19 +9,29 @@ function later.outcome(run)
   return REFUSED_EXPIRED, ''
 end
 
+-- The payload of a run's pinned event, which its record keeps once the entry has left Redis.
+function later.pinned(actor, run)
+  local entry = not run.pinned and actor and run[RUN_PINNED] and entry_at(actor, run[RUN_PINNED])
+  return run.pinned or entry and entry[FIELD_PAYLOAD] or ''
+end
+
 -- A run's record with its `id`, what goes with it, and up to so many of its children.
 function reads.run(at, stop)
   local run_id, most_children = unpack(ARGV, at, stop)
   local run, most = get_run(run_id), tonumber(most_children)
-  if not run then return {} end
+  if not run then return batch.stored and later.cold_reply(run_id) or {} end
   if batch.budget <= 0 then return RETRY_READ end
   local actor = get_actor(run.actor)
   local failure = run.phase == PHASE_FAILED and select(2, later.outcome(run)) or ''
-  local entry = actor and run[RUN_PINNED] and entry_at(actor, run[RUN_PINNED])
-  local pinned = entry and entry[FIELD_PAYLOAD] or ''
+  local pinned = later.pinned(actor, run)
   local some = most ~= 0 and call('ZRANGE', P .. KEY_CHILDREN .. run.id, 0, most < 0 and -1 or most - 1) or {}
   batch.budget = batch.budget - #failure - #pinned - #some * #run.id
-  return {pack(run), actor and actor.top or 0, actor and actor.active or '', failure, pinned, some,
+  -- These two are copies of entries' payloads, which may be large.
+  local result, kept = run.result, run.pinned
+  run.result, run.pinned = nil, nil
+  local record = pack(run)
+  run.result, run.pinned = result, kept
+  return {record, actor and actor.top or 0, actor and actor.active or '', failure, pinned, some,
     actor and actor.queue or ''}
 end
 
@@ -60,14 +70,17 @@ function reads.size(at, stop)
   return call('ZCARD', P .. index_name)
 end
 
--- For each run name and phase that has any: how many, and when the oldest was created.
+-- For each run name and phase that has any: how many there are in both stores, and when the oldest
+-- in Redis was created.
 function reads.counts()
   local rows = {}
   for _, name in ipairs(call('SMEMBERS', P .. 'names')) do
     for _, phase in ipairs(PHASES) do
       local key = P .. KEY_PHASE_INDEX .. phase .. ':' .. name
       local oldest = call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
-      if oldest then rows[#rows + 1] = {name, phase, call('ZCARD', key), tonumber(oldest)} end
+      local moved = FINISHED[phase] and tonumber(call('HGET', P .. 'moved', phase .. ':' .. name)) or 0
+      local count = moved + (oldest and call('ZCARD', key) or 0)
+      if count > 0 then rows[#rows + 1] = {name, phase, count, tonumber(oldest) or NOW_US} end
     end
   end
   return rows

@@ -3,8 +3,10 @@
 
 local actors, runs, touched = {}, {}, {}
 
+-- What a mover has read of a record is void once the record changes.
 local function touch(record)
   record.touched, touched[#touched + 1] = true, record
+  if record.moving then record.moving = nil end
 end
 
 -- A value of nil removes the field.
@@ -27,12 +29,15 @@ local function get_actor(address)
   return actor
 end
 
+-- The stub of a run that is in the history store counts as no record. restoring.lua reads those.
 local function get_run(id)
   local run = runs[id]
   if run == nil then
     run = call('GET', P .. KEY_RUN .. id)
-    if run then
-      run = unpacked(run)
+    run = run and unpacked(run)
+    if run and run.cold then
+      run, batch.has_stubs = false, true
+    elseif run then
       -- Saving needs these, and a fault there would take the whole batch.
       if not (run.name and run.phase and run.created) then error('the record of a run is damaged') end
       run.id, run.indexed = id, run.phase
@@ -61,6 +66,7 @@ end
 local function save_run(run)
   local id, indexed = run.id, run.indexed
   if run.phase ~= indexed and not run.inner then index(run, id, indexed) end
+  if run.result and not run.inner then gather('ZADD', P .. 'quiet', NOW_TEXT, QUIET_RUN .. id) end
   run.id, run.indexed = nil, nil
   local stored = pack(run)
   run.id = id
@@ -73,7 +79,10 @@ local function save_actor(actor)
   if actor.followed and actor.grown and publish(CHANNEL_EVENTS .. address, '') == 0 then
     actor.followed = nil
   end
-  actor.address, actor.grown = nil, nil
+  if batch.stored and not actor.ready and actor.top ~= actor.cold and not actor.has_more_to_move then
+    gather('ZADD', P .. 'quiet', NOW_TEXT, QUIET_ACTOR .. address)
+  end
+  actor.address, actor.grown, actor.has_more_to_move = nil, nil, nil
   local stored = pack(actor)
   actor.address = address
   return P .. KEY_ACTOR .. address, stored

@@ -13,7 +13,8 @@ local function is_ripe(run, cutoff) return run.ended and run.ended_at <= cutoff 
 -- Whether a run may yet watch or restart this child of its own.
 local function holds(id, child, cutoff)
   local run = get_run(id)
-  if not run or is_tombstone(run) then return false end
+  if not run then return batch.stored and later.may_be_cold(id) end
+  if is_tombstone(run) then return false end
   if is_ripe(run, cutoff) and (run.phase == PHASE_DONE or run.lapsed == run.ended) then return false end
   local adopted = call('ZSCORE', P .. KEY_CHILDREN .. id, child)
   if not adopted then return false end
@@ -26,6 +27,7 @@ end
 -- Removes a page of what neither the snapshot nor any run needs. Returns whether there is more.
 local function trim_history(actor, cutoff)
   if not actor or not actor.needed or actor.deleting then return false end
+  if (actor.cold or 0) > (actor.floor or 0) then return false end
   local before = actor.floor or 0
   local limit = math.min(actor.base, actor.needed - 1)
   local items, blocked = {}, false

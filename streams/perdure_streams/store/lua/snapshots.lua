@@ -1,11 +1,25 @@
 -- Storing a snapshot, and removing entries: those that it stands for, or single ones.
 
-local function trim(actor, through)
-  local removed = call('XTRIM', P .. KEY_STREAM .. actor.address, 'MINID', format('0-%d', through + 1))
+-- Takes the entries up to a number out of Redis. The caller then raises `floor` or `cold`.
+local function cut(actor, through)
+  local key, before = P .. KEY_STREAM .. actor.address, last_gone(actor)
+  if through <= before then return end
+  local removed = call('XTRIM', key, 'MINID', format('0-%d', through + 1))
   if actor.holes then
-    local holes = actor.holes - (through - (actor.floor or 0) - removed)
+    local holes = actor.holes - (through - before - removed)
     set(actor, 'holes', holes > 0 and holes or nil)
   end
+  if actor.blanked then
+    call('ZREMRANGEBYSCORE', P .. KEY_BLANKED .. actor.address, '-inf', through)
+    if call('EXISTS', P .. KEY_BLANKED .. actor.address) == 0 then set(actor, 'blanked', nil) end
+  end
+end
+later.cut = cut
+
+local function trim(actor, through)
+  cut(actor, through)
+  -- The history store may have entries beyond `cold`, from a turn that was not ended.
+  if actor.filed and not actor.deleting then later.order(ORDER_TRIM .. actor.address, through) end
   set(actor, 'floor', through)
 end
 
@@ -28,6 +42,9 @@ function effects.snapshot(actor, _, base, snapshot, trim_through, needed)
   call('SET', P .. KEY_SNAPSHOT .. actor.address, snapshot)
   set(actor, 'base', base)
   set(actor, 'needed', tonumber(needed))
+  if batch.stored and trim_through == '0' then
+    call('ZADD', P .. 'quiet', 'NX', NOW_TEXT, QUIET_PREFIX .. actor.address)
+  end
   if is_task(actor.address) and trim_through == '0' then call('SADD', P .. 'renewed', actor.address) end
   for gap, high in string.gmatch(actor.gaps or '', '(%d+-(%d+) )') do
     if tonumber(high) > base then gaps[#gaps + 1] = gap end

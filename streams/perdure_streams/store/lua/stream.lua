@@ -42,9 +42,12 @@ end
 -- An item that XRANGE returns is {id, fields}, and an entry's id is '0-' and its number.
 local function seq_of(item) return tonumber(string.match(item[1], '%-(%d+)')) end
 
+-- The last entry that retention has removed or that has moved to the history store.
+local function last_gone(actor) return math.max(actor.floor or 0, actor.cold or 0) end
+
 -- Whether the only entries missing from the stream are those that were removed on purpose.
 local function is_intact(actor)
-  return call('XLEN', P .. KEY_STREAM .. actor.address) + (actor.holes or 0) == actor.top - (actor.floor or 0)
+  return call('XLEN', P .. KEY_STREAM .. actor.address) + (actor.holes or 0) == actor.top - last_gone(actor)
 end
 
 -- Adds entries `low` to `high` to `into`, while the page and the batch's budget last. Returns the
@@ -55,9 +58,11 @@ local function read_range(actor, low, high, into)
     local items = call('XRANGE', P .. KEY_STREAM .. actor.address, format('0-%d', low), format('0-%d', high),
       'COUNT', most)
     local stop = #items < most and high or seq_of(items[most])
-    if #items <= stop - low and low > (actor.floor or 0) and not is_intact(actor) then
+    if #items <= stop - low and low > last_gone(actor) and not is_intact(actor) then
       -- An entry with no fields is what readers refuse as damaged.
       items = {{format('0-%d (or one up to 0-%d)', low, stop), {}}}
+    elseif actor.blanked then
+      items, stop = later.with_blanked(actor, items, low, stop, most)
     end
     spend(items)
     for i = 1, #items do into[#into + 1] = items[i] end
@@ -66,11 +71,17 @@ local function read_range(actor, low, high, into)
   return low - 1
 end
 
+-- In place of a page that starts in the history store: no entries, and where to look for them.
+local function cold_page(actor, after)
+  return {after, actor.top, {}, 0, {actor.floor or 0, actor.cold, batch.stored}}
+end
+
 -- What the owner needs after `seen`: everything but the gaps and its own entries from `first` to
 -- `last`. Returns the last number covered, the stream's last number, the entries, and 1 if it may
 -- have passed over mail.
 local function scan(actor, seen, first, last)
   local top, entries = actor.top, {}
+  if actor.cold and seen < actor.cold then return cold_page(actor, seen) end
   if seen == top or (first == seen + 1 and last == top) then return {top, top, entries} end
   if not first and not actor.gaps and top - actor.last <= GAP then
     return {read_range(actor, seen + 1, top, entries), top, entries}
@@ -94,26 +105,34 @@ local function scan(actor, seen, first, last)
 end
 later.scan = scan
 
--- The snapshot, the number it was taken at, and what follows it.
+-- The snapshot, the number it was taken at, and what follows it. The snapshot is empty if it is in
+-- the history store, and the last item is for looking there.
 local function load(actor)
   local base = actor.base or 0
   local snapshot = base > 0 and call('GET', P .. KEY_SNAPSHOT .. actor.address) or ''
   local page = scan(actor, base)
   batch.budget = batch.budget - #snapshot
-  return {actor.inc, base, snapshot, page}
+  return {actor.inc, base, snapshot, page, batch.stored or 0}
+end
+
+-- The reply about an actor that has no record. That of a finished task moves with its run.
+local function no_actor(address)
+  return batch.stored and is_task(address) and later.cold_reply(string.sub(address, 2)) or {}
 end
 
 function reads.load(at, stop)
   local address = unpack(ARGV, at, stop)
   local actor = get_actor(address)
-  if not actor or actor.deleting then return {} end
+  if not actor then return no_actor(address) end
+  if actor.deleting then return {} end
   return batch.budget > 0 and load(actor) or RETRY_READ
 end
 
 function reads.scan(at, stop)
   local address, incarnation, after = unpack(ARGV, at, stop)
   local actor = get_actor(address)
-  if not actor or actor.deleting or actor.inc ~= incarnation then return {} end
+  if not actor then return no_actor(address) end
+  if actor.deleting or actor.inc ~= incarnation then return {} end
   return scan(actor, tonumber(after))
 end
 
@@ -128,9 +147,12 @@ end
 function reads.read(at, stop)
   local address, after, through = unpack(ARGV, at, stop)
   local actor = get_actor(address)
-  if not actor or actor.deleting then return {} end
+  if not actor then return no_actor(address) end
+  if actor.deleting then return {} end
   after, through = tonumber(after), tonumber(through)
   local entries, trimmed = {}, actor.floor or 0
   local high = through > 0 and math.min(through, actor.top) or actor.top
-  return {actor.inc, trimmed, {read_range(actor, math.max(after, trimmed) + 1, high, entries), actor.top, entries}}
+  after = math.max(after, trimmed)
+  if after < math.min(actor.cold or 0, high) then return {actor.inc, trimmed, cold_page(actor, after)} end
+  return {actor.inc, trimmed, {read_range(actor, after + 1, high, entries), actor.top, entries}}
 end

@@ -1,20 +1,37 @@
-"""Typed stubs of the operations that read streams and runs."""
+"""Reading streams and runs, from Redis or, where it points there, from the history store."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import wraps
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
-from perdure_streams.errors import HistoryTrimmed
+from perdure_streams.errors import HistoryTrimmed, HistoryUnavailable, Unreadable
+from perdure_streams.history.rows import Mark, MovedRun
 from perdure_streams.protocol.commands import Arg
-from perdure_streams.protocol.constants import CHANNEL_EVENTS, FINISHED_PHASES, RETRY_READ
+from perdure_streams.protocol.constants import (
+    CHANNEL_EVENTS,
+    FINISHED_PHASES,
+    RETRY_READ,
+    TASK_PREFIX,
+)
 from perdure_streams.protocol.entries import Entry, decode_range
 from perdure_streams.protocol.ids import home_of_address
 from perdure_streams.store.admin.records import unpack_record
 from perdure_streams.store.listener import Subscription
 from perdure_streams.store.script import key_prefix
 from perdure_streams.store.store import Store
+
+if TYPE_CHECKING:
+    from perdure_streams.history.database import Database
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# How long a patient reader waits before it tries the history store again.
+OUTAGE_PAUSE_SECONDS = 0.5
+_LATER = RETRY_READ.encode()
 
 
 class Page(NamedTuple):
@@ -25,10 +42,12 @@ class Page(NamedTuple):
     entries: list[Entry]
     #: Whether the numbers that it lacks may be mail. Otherwise they are holes.
     skips_mail: bool = False
+    #: If it is from the history store: the last number that is there.
+    cold: int = 0
 
     @classmethod
     def of(cls, reply: list[Any]) -> "Page":
-        return cls(reply[0], reply[1], decode_range(reply[2]), reply[3:] == [1])
+        return cls(reply[0], reply[1], decode_range(reply[2]), reply[3:4] == [1])
 
 
 class Loaded(NamedTuple):
@@ -38,6 +57,8 @@ class Loaded(NamedTuple):
     base: int
     snapshot: bytes
     page: Page
+    #: Whether any of it came from the history store.
+    was_cold: bool = False
 
     @classmethod
     def of(cls, reply: list[Any]) -> "Loaded":
@@ -101,9 +122,9 @@ class RunRecord:
         return self.finished and not self.ended
 
     @classmethod
-    def of(cls, reply: list[Any]) -> "RunRecord":
+    def of(cls, reply: list[Any], **more: Any) -> "RunRecord":
         packed, cursor, active, failure, pinned, children, ready_in = reply
-        stored = unpack_record(packed)
+        stored = unpack_record(packed) | more
         record = cls(**{name: stored[name] for name in _STORED_FIELDS.intersection(stored)})
         record.cursor, record.active = cursor, active.decode()
         record.ready_in = ready_in.decode()
@@ -127,25 +148,138 @@ def partition_at(store: Store, address: str) -> int:
     return store.partition_of(home_of_address(address))
 
 
+class _Moved(Exception):
+    """The history store lacks what Redis has just said it has: it has changed since, or is lost."""
+
+
+def _asking_again(read: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    @wraps(read)
+    async def repeat(*args: P.args, **kwargs: P.kwargs) -> T:
+        said = None
+        while True:
+            try:
+                return await read(*args, **kwargs)
+            except _Moved as moved:
+                if moved.args == said:
+                    raise Unreadable(
+                        f"The history store lacks entries of {said[0]}. Restore it from a backup, "
+                        "or delete that actor."
+                    ) from None
+                said = moved.args
+
+    return repeat
+
+
 async def _ask(store: Store, partition: int, name: str, *args: Arg, patient: bool) -> Any:
     """A batch that has read its fill says "later". The first operation of a batch always fits."""
-    reply = RETRY_READ.encode()
-    while reply == RETRY_READ.encode():
+    reply = _LATER
+    while reply == _LATER:
         reply = await store.request(partition, name, *args, patient=patient)
     return reply
 
 
+def cold_mark(partition: int, reply: bytes) -> Mark:
+    """From a reply that starts with `RETRY_COLD`."""
+    return Mark(partition, int(reply.split()[1]))
+
+
+async def _moved_run(store: Store, mark: Mark, run_id: str) -> MovedRun | None:
+    return (await store.history.call(lambda database: database.runs(mark, [run_id]))).get(run_id)
+
+
+class _Extent(NamedTuple):
+    """A stream whose entries after `floor`, up to `cold`, are in the history store."""
+
+    mark: Mark
+    address: str
+    incarnation: str
+    floor: int
+    cold: int
+    top: int
+    base: int = 0
+
+    @classmethod
+    async def of_task(cls, store: Store, address: str, mark: Mark) -> "_Extent | None":
+        """That of a task that has no record in Redis."""
+        run = await _moved_run(store, mark, address.removeprefix(TASK_PREFIX))
+        if run is None or not run.task:
+            return None
+        actor = unpack_record(run.task)
+        floor, top = actor.get("floor", 0), actor["top"]
+        return cls(mark, address, actor["inc"], floor, top, top, actor.get("base", 0))
+
+    async def page(self, store: Store, after: int, through: int = 0) -> Page:
+        after, through = max(after, self.floor), min(through or self.cold, self.cold)
+        if after >= through:
+            return Page(after, self.top, [], cold=self.cold)
+
+        def read(database: "Database") -> Page:
+            found = database.segments(self.mark, self.address, self.incarnation, after, through)
+            if not found:
+                raise _Moved(self.address, self, after)
+            entries = [entry for segment in found for entry in segment.entries(after, through)]
+            return Page(min(found[-1].last, through), self.top, entries, cold=self.cold)
+
+        return await store.history.call(read)
+
+
+async def _page(
+    store: Store, address: str, incarnation: str, reply: list[Any], through: int = 0
+) -> Page:
+    """The page that the script gave, or the one that it pointed to."""
+    if len(reply) < 5:
+        return Page.of(reply)
+    after, top, _, _, (floor, cold, turn) = reply
+    mark = Mark(partition_at(store, address), turn)
+    return await _Extent(mark, address, incarnation, floor, cold, top).page(store, after, through)
+
+
+@_asking_again
 async def load(store: Store, address: str, patient: bool = False) -> Loaded | None:
-    reply = await _ask(store, partition_at(store, address), "load", address, patient=patient)
-    return Loaded.of(list(reply)) if reply else None
+    partition = partition_at(store, address)
+    reply = await _ask(store, partition, "load", address, patient=patient)
+    if type(reply) is bytes:
+        return await _load_task(store, address, cold_mark(partition, reply))
+    if not reply:
+        return None
+    incarnation, (base, snapshot, page, turn) = reply[0].decode(), reply[1:]
+    was_cold = (base and not snapshot) or len(page) > 4
+    snapshot = snapshot or await _snapshot(store, Mark(partition, turn), address, incarnation, base)
+    page = await _page(store, address, incarnation, page)
+    return Loaded(incarnation, base, snapshot, page, was_cold)
 
 
-async def scan(store: Store, address: str, incarnation: str, after: int) -> Page | None:
+async def _load_task(store: Store, address: str, mark: Mark) -> Loaded | None:
+    if (extent := await _Extent.of_task(store, address, mark)) is None:
+        return None
+    snapshot = await _snapshot(store, mark, address, extent.incarnation, extent.base)
+    page = await extent.page(store, extent.base)
+    return Loaded(extent.incarnation, extent.base, snapshot, page, True)
+
+
+async def _snapshot(store: Store, mark: Mark, address: str, incarnation: str, base: int) -> bytes:
+    if not base:
+        return b""
+    found = await store.history.call(lambda db: db.snapshot(mark, address, incarnation, base))
+    if not found:
+        raise _Moved(address, mark, incarnation, base)
+    return found
+
+
+@_asking_again
+async def scan(
+    store: Store, address: str, incarnation: str, after: int, patient: bool = False
+) -> Page | None:
     """The next page of what an owner needs, which leaves out long stretches of mail."""
-    reply = await store.request(partition_at(store, address), "scan", address, incarnation, after)
-    return Page.of(reply) if reply else None
+    partition = partition_at(store, address)
+    reply = await store.request(partition, "scan", address, incarnation, after, patient=patient)
+    if type(reply) is not bytes:
+        return await _page(store, address, incarnation, reply) if reply else None
+    extent = await _Extent.of_task(store, address, cold_mark(partition, reply))
+    return await extent.page(store, after) if extent and extent.incarnation == incarnation else None
 
 
+@_asking_again
 async def read(
     store: Store,
     address: str,
@@ -156,9 +290,22 @@ async def read(
     patient: bool = False,
 ) -> Slice | None:
     """The next page of entries, or None if there is no such actor. `through=0` is the end."""
-    args = (address, after, through, int(follow))
-    reply = await store.request(partition_at(store, address), "read", *args, patient=patient)
-    return Slice(reply[0].decode(), reply[1], Page.of(reply[2])) if reply else None
+    partition, args = partition_at(store, address), (address, after, through, int(follow))
+    reply = await store.request(partition, "read", *args, patient=patient)
+    if type(reply) is bytes:
+        if (extent := await _Extent.of_task(store, address, cold_mark(partition, reply))) is None:
+            return None
+        return Slice(extent.incarnation, extent.floor, await extent.page(store, after, through))
+    if not reply:
+        return None
+    incarnation = reply[0].decode()
+    return Slice(incarnation, reply[1], await _page(store, address, incarnation, reply[2], through))
+
+
+async def payload_at(store: Store, address: str, seq: int) -> bytes | None:
+    """That of one entry, or None if there is no such entry."""
+    found = await read(store, address, seq - 1, seq)
+    return found.page.entries[0].payload if found and found.page.entries else None
 
 
 async def history(
@@ -195,8 +342,31 @@ async def run_record(
     store: Store, run_id: str, children: int = 0, patient: bool = False
 ) -> RunRecord | None:
     """With up to so many of its children, oldest first; -1 is all."""
-    reply = await _ask(store, store.partition_of(run_id), "run", run_id, children, patient=patient)
-    return RunRecord.of(reply) if reply else None
+    partition = store.partition_of(run_id)
+    while True:
+        reply = await _ask(store, partition, "run", run_id, children, patient=patient)
+        if type(reply) is not bytes:
+            return RunRecord.of(reply) if reply else None
+        try:
+            run = await _moved_run(store, cold_mark(partition, reply), run_id)
+            return await _record_of(store, run, children) if run else None
+        except HistoryUnavailable as error:
+            if not patient:
+                raise
+            store.complain(str(error))
+            await asyncio.sleep(OUTAGE_PAUSE_SECONDS)
+
+
+async def _record_of(store: Store, run: MovedRun, children: int) -> RunRecord:
+    if run.task:
+        cursor = unpack_record(run.task)["top"]
+    else:
+        ended = run.fields["ended"]
+        extent = await read(store, run.fields["actor"], ended, ended)
+        cursor = extent.page.top if extent else ended
+    record = RunRecord.of([run.record, cursor, b"", run.failure, run.pinned, [], b""], id=run.id)
+    record.children = run.children[: None if children < 0 else children] if children else []
+    return record
 
 
 async def listed(

@@ -10,5 +10,11 @@ class Requester(Protocol):
     """Queues operations of the batch script."""
 
     def request(
-        self, partition: int, name: str, *args: Arg, patient: bool = False, size: int = 0
+        self,
+        partition: int,
+        name: str,
+        *args: Arg,
+        patient: bool = False,
+        size: int = 0,
+        bulk: bool = False,
     ) -> Request: ...

@@ -29,6 +29,13 @@ class Memory(NamedTuple):
 
     used: int
     limit: int  # 0 is none
+    machine: int = 0  # all that its machine has, if it says
+
+    @property
+    def share(self) -> float:
+        """How much of what it may have it uses."""
+        most = self.limit or self.machine
+        return self.used / most if most else 0.0
 
 
 async def pending(store: Store) -> Pending:
@@ -58,7 +65,8 @@ async def _memory(topology: Topology, node: Node) -> Memory:
         async with closing(await topology.connect(node)) as connection:
             with deadline(topology.timeout, node):
                 stats = await info(connection, "memory")
-    return Memory(int(stats.get("used_memory", 0)), int(stats.get("maxmemory", 0)))
+    names = ("used_memory", "maxmemory", "total_system_memory")
+    return Memory(*(int(stats.get(name, 0)) for name in names))
 
 
 async def claim_reporting(store: Store, seconds: float) -> bool:

@@ -11,8 +11,10 @@ from perdure_streams.errors import ConfigError
 from perdure_streams.vault import generate_seal_key
 
 _GATE = "gate.lock"
+HISTORY_FILE = "history.sqlite"
 # What a restored backup or a fresh volume holds.
 _EXPECTED = {"appendonlydir", "seal.key", ".gitignore", "lost+found", ".DS_Store"}
+_EXPECTED |= {HISTORY_FILE + suffix for suffix in ("", "-wal", "-shm")}
 
 
 def prepare(folder: Path) -> None:

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
+from urllib.parse import quote
 
 import anyio
 import redis
@@ -17,6 +18,7 @@ from perdure_streams.store.servers.connect import (
     deadline,
     info,
 )
+from perdure_streams.store.servers.data_dir import HISTORY_FILE
 from perdure_streams.store.servers.embedded import EmbeddedServer
 from perdure_streams.store.servers.replicas import is_primary, require_primary, term_of
 from perdure_streams.store.servers.urls import Node
@@ -31,6 +33,9 @@ class Topology(ABC):
     #: Whether it could ever have a replica.
     replicable: bool = False
     seal_key: str | None = None
+    #: The URL of a history store of its own, and whether that has been made yet.
+    history_url: str | None = None
+    has_history = False
     #: Names the server in messages. It never holds a password.
     label: str = "the server"
     #: How many seconds connecting, or a short question, may take.
@@ -148,6 +153,8 @@ class Embedded(Topology):
         # Steps may hold every thread of the default pool while they wait for the server.
         self._threads = anyio.CapacityLimiter(1)
         self.label = f"the embedded server in {self._server.folder}"
+        history = self._server.folder / HISTORY_FILE
+        self.history_url, self.has_history = f"sqlite:///{quote(str(history))}", history.exists()
 
     async def join(self) -> None:
         """Start the server, or share the one that is running."""

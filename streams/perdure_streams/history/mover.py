@@ -1,0 +1,140 @@
+"""Taking turns at the history store: moving what has gone quiet, and carrying out deletes."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import suppress
+
+from perdure_streams.errors import MustRestart, PerdureError
+from perdure_streams.history.restoring import restore_wanted
+from perdure_streams.history.rows import Turn
+from perdure_streams.protocol.constants import MOST_WORDS, RUN_UNDER_CEILING
+from perdure_streams.store.operations import moving, stats
+from perdure_streams.store.store import Notification, Store
+
+# How often a partition is looked at: this many times in `hot`, within these bounds.
+LOOKS_PER_HOT, SHORTEST_PAUSE, LONGEST_PAUSE = 10, 0.02, 1.0
+# How long to wait for another process's turn, and after a failure.
+BUSY_SECONDS, FAILED_SECONDS = 0.01, 1.0
+# Past this share of a server's memory everything that is quiet moves, however briefly it has been.
+SHORT_OF_MEMORY = 0.5
+MEMORY_SECONDS = (5.0, 0.5)  # between looks at it: with plenty left, and with little
+
+
+async def take_turn(store: Store, partition: int, quiet_ms: int) -> bool | None:
+    """Returns whether there is more to do at once, or None if another process has the turn."""
+    await store.history.call(
+        lambda _: None
+    )  # no turn is begun for a database that is down or wrong
+    turn = await moving.begin_turn(store, partition, quiet_ms)
+    if turn is None:
+        return None
+    if not (turn.orders or turn.streams or turn.runs):
+        await moving.give_up_turn(store, turn)
+        return turn.more
+    try:
+        written = await store.history.call(lambda database: database.write(turn))
+    except PerdureError:
+        await moving.give_up_turn(store, turn)
+        raise
+    if written is None:
+        await moving.give_up_turn(store, turn)
+        return True
+    await moving.end_turn(store, turn, written.done, await _staying(store, turn))
+    for at in range(0, len(written.to_erase), MOST_WORDS):
+        await moving.erase_filed(store, partition, written.to_erase[at : at + MOST_WORDS])
+    return turn.more or bool(written.to_erase)
+
+
+async def _staying(store: Store, turn: Turn) -> list[str]:
+    """Runs under a ceiling whose children are in Redis. Their usage has to pass through at once."""
+    parents = [run for run in turn.runs if RUN_UNDER_CEILING in run.fields]
+    by_partition = defaultdict(list)
+    for run in parents:
+        for child in run.children:
+            by_partition[store.partition_of(child)].append(child)
+    hot = set()
+    for partition, ids in by_partition.items():
+        for at in range(0, len(ids), MOST_WORDS):
+            hot.update(await moving.hot_runs(store, partition, ids[at : at + MOST_WORDS]))
+    return [run.id for run in parents if not hot.isdisjoint(run.children)]
+
+
+async def settle(store: Store) -> None:
+    """Carry out every pending delete, and all that follows from it, in both stores."""
+    while True:
+        await store.relay.emptied()
+        if not store.history.in_use:
+            return
+        partitions = range(store.partitions)
+        if not any(await asyncio.gather(*(_catch_up(store, n) for n in partitions))):
+            return
+
+
+async def _catch_up(store: Store, partition: int) -> bool:
+    """Returns whether there was anything to do."""
+    backlog = await moving.backlog(store, partition)
+    if backlog.wanted:
+        await restore_wanted(store, partition)
+    elif backlog.orders and await take_turn(store, partition, moving.ONLY_ORDERS) is None:
+        await asyncio.sleep(BUSY_SECONDS)
+    return bool(backlog.wanted or backlog.orders)
+
+
+class Mover:
+    """A worker's share of the moving and restoring. Any number of workers may have one."""
+
+    def __init__(self, store: Store, hot: float) -> None:
+        self._store, self._hot_ms = store, round(hot * 1000)
+        self._pause = min(max(hot / LOOKS_PER_HOT, SHORTEST_PAUSE), LONGEST_PAUSE)
+        self._pause *= max(store.partitions / 16, 1)
+        self._woken = [asyncio.Event() for _ in range(store.partitions)]
+        self._short_of_memory = False
+
+    def start(self) -> None:
+        store = self._store
+        store.notifications[b"history"] = self._hear
+        store.keep_running(self._watch_memory)
+        for partition in range(store.partitions):
+            store.keep_running(self._serve, partition)
+
+    def _hear(self, partition: int, notification: Notification) -> None:
+        self._woken[partition].set()
+
+    async def _serve(self, partition: int) -> None:
+        woken, listing = self._woken[partition], True
+        while True:
+            woken.clear()
+            try:
+                listing = listing and await moving.enrol(self._store, partition)
+                backlog = await moving.backlog(self._store, partition)
+                listing = listing or backlog.stored < 0  # the server may have been emptied
+                if await self._work(partition, backlog) or listing:
+                    continue
+            except MustRestart:
+                return  # the store has been told, and its worker stops
+            except PerdureError as error:
+                self._store.complain(f"Nothing moves out of Redis for now. {error}")
+                await asyncio.sleep(FAILED_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._pause):
+                    await woken.wait()
+
+    async def _work(self, partition: int, backlog: moving.Backlog) -> bool:
+        """Returns whether to go on at once."""
+        store = self._store
+        if backlog.wanted:
+            await restore_wanted(store, partition)
+        short = self._short_of_memory or store.batcher(partition).memory_full
+        quiet_ms = 0 if short else self._hot_ms
+        more = (backlog.orders or backlog.quiet_for >= quiet_ms) and await take_turn(
+            store, partition, quiet_ms
+        )
+        return bool(more or backlog.wanted)
+
+    async def _watch_memory(self) -> None:
+        while True:
+            share = 0.0
+            with suppress(PerdureError):  # an outage is reported by the calls that matter
+                share = max(each.share for each in (await stats.memory(self._store)).values())
+            self._short_of_memory = share > SHORT_OF_MEMORY
+            await asyncio.sleep(MEMORY_SECONDS[share > SHORT_OF_MEMORY / 4])

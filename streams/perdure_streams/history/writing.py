@@ -1,0 +1,122 @@
+"""The statements of one turn: first its orders, and then what it moves."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Table, bindparam, delete, insert, select, update
+
+from perdure_streams.history.rows import Order, Segment, Turn, Written, key_of
+from perdure_streams.history.tables import run_columns, runs, segments, snapshots
+from perdure_streams.protocol import constants
+from perdure_streams.vault import Vault
+
+# How many of a deleted actor's runs one turn hands back to be erased.
+ERASE_PAGE = 256
+
+
+class Work:
+    """It seals the rows when it is made, so that the transaction is short."""
+
+    def __init__(self, app: int, vault: Vault, turn: Turn) -> None:
+        self._app, self._vault, self._turn = app, vault, turn
+        self._runs: list[dict[str, Any]] = [
+            run_columns(run)
+            | {"app": app, "partition": turn.mark.partition, "data": run.seal(vault)}
+            for run in turn.runs
+        ]
+        self._segments: list[dict[str, Any]] = []
+        self._snapshots: list[dict[str, Any]] = []
+        for stream in turn.streams:
+            place = {"app": app, "actor": key_of(stream.address)}
+            self._segments += (
+                place | {"first": s.first, "last": s.last, "time": s.time, "data": s.seal(vault)}
+                for s in stream.segments
+            )
+            if stream.snapshot:
+                taken = {"incarnation": stream.incarnation, "base": stream.base}
+                self._snapshots.append(place | taken | {"data": stream.snapshot})
+
+    def do(self, connection: Connection) -> Written:
+        written = self._carry_out(connection, self._turn.orders)
+        overwritten = [
+            {"of": key_of(stream.address), "after": stream.after}
+            for stream in self._turn.streams
+            if stream.was_filed
+        ]
+        if overwritten:
+            beyond = (segments.c.actor == bindparam("of")) & (segments.c.last > bindparam("after"))
+            connection.execute(delete(segments).filter_by(app=self._app).where(beyond), overwritten)
+        self._delete(connection, runs, "key", [row["key"] for row in self._runs])
+        self._delete(connection, snapshots, "actor", [row["actor"] for row in self._snapshots])
+        for table, rows in (
+            (runs, self._runs),
+            (segments, self._segments),
+            (snapshots, self._snapshots),
+        ):
+            if rows:
+                connection.execute(insert(table), rows)
+        return written
+
+    def _delete(self, connection: Connection, table: Table, by: str, keys: list[bytes]) -> None:
+        if keys:
+            connection.execute(delete(table).filter_by(app=self._app).where(table.c[by].in_(keys)))
+
+    def _carry_out(self, connection: Connection, orders: list[Order]) -> Written:
+        of_runs = [order for order in orders if order.kind == constants.ORDER_RUN]
+        self._delete(connection, runs, "key", [key_of(order.subject) for order in of_runs])
+        written, streams = Written([], []), []
+        for order in orders:
+            if order.kind == constants.ORDER_MESSAGE:
+                self._blank(connection, order.subject.partition(" ")[2], *order.arguments)
+            elif order.kind == constants.ORDER_TRIM:
+                self._trim(connection, order.subject, *order.arguments)
+            elif order.kind == constants.ORDER_STREAM:
+                streams.append(key_of(order.subject))
+            elif order.kind == constants.ORDER_ACTOR:
+                left = select(runs.c.id).filter_by(app=self._app, actor=key_of(order.subject))
+                if ids := connection.execute(left.limit(ERASE_PAGE)).scalars().all():
+                    written.to_erase.extend(run_id.decode() for run_id in ids)
+                    continue
+                streams.append(key_of(order.subject))
+            written.done.append(order)
+        self._delete(connection, segments, "actor", streams)
+        self._delete(connection, snapshots, "actor", streams)
+        return written
+
+    def _of(self, table: Table, address: str) -> ColumnElement[bool]:
+        return (table.c.app == self._app) & (table.c.actor == key_of(address))
+
+    def _trim(self, connection: Connection, address: str, through: int) -> None:
+        connection.execute(
+            delete(segments).where(self._of(segments, address), segments.c.last <= through)
+        )
+        connection.execute(
+            delete(snapshots).where(self._of(snapshots, address), snapshots.c.base < through)
+        )
+        self._edit(connection, address, through, through, partial(Segment.trim, through=through))
+
+    def _blank(self, connection: Connection, run: str, address: str, stretches: list[int]) -> None:
+        for first, last in zip(stretches[::2], stretches[1::2], strict=True):
+            blank = partial(Segment.blank, run=run.encode(), first=first, last=last)
+            self._edit(connection, address, first, last, blank)
+
+    def _edit(
+        self,
+        connection: Connection,
+        address: str,
+        first: int,
+        last: int,
+        edit: Callable[[Segment], None],
+    ) -> None:
+        """Rewrite the segments that have any of these numbers, one at a time."""
+        of_actor = self._of(segments, address)
+        while first <= last:
+            following = select(segments).where(of_actor, segments.c.last >= first)
+            row = connection.execute(following.order_by(segments.c.last).limit(1)).first()
+            if row is None or row.first > last:
+                return
+            edit(segment := Segment.open(self._vault, row.data, address))
+            rewrite = update(segments).where(of_actor, segments.c.last == row.last)
+            connection.execute(rewrite.values(data=segment.seal(self._vault)))
+            first = row.last + 1
