@@ -8,6 +8,7 @@ from perdure_actors.api.steps import step
 from perdure_actors.errors import NotDurable
 from perdure_actors.model.context import context_for
 from perdure_actors.model.definitions import Definition, Registry
+from perdure_actors.model.options import UNTIL_AVAILABLE
 from perdure_actors.model.status import Event, Status
 from perdure_streams.codec.codec import codec_for, flatten
 from perdure_streams.errors import InvalidArguments
@@ -17,7 +18,7 @@ from perdure_streams.protocol.limits import KEY_BYTES
 T_co = TypeVar("T_co", covariant=True)
 
 
-@step(name="perdure.status")
+@step(name="perdure.status", retry=UNTIL_AVAILABLE)
 async def _status(run_id: str) -> Status:
     """A status changes, so a handler reads it through a step."""
     client: Any = context_for(None)

@@ -9,6 +9,7 @@ from typing import Any
 
 from perdure_actors.api.steps import step
 from perdure_actors.model.context import context_for
+from perdure_actors.model.options import UNTIL_AVAILABLE
 from perdure_actors.model.status import Phase, PlanItem, Status, Usage, moment
 from perdure_actors.replay.actor_log import ActorLog
 from perdure_actors.replay.journal import Journal, outlasts
@@ -169,7 +170,7 @@ async def stored_state(store: Store, address: str, at: int | None) -> tuple[dict
     return actor_log.committed_state() if actor_log else ({}, 0)
 
 
-@step(name="perdure.state")
+@step(name="perdure.state", retry=UNTIL_AVAILABLE)
 async def state_step(address: str, at: int | None) -> tuple[dict[str, Any], int]:
     """Another actor's state changes, so a handler reads it through a step."""
     client: Any = context_for(None)

@@ -1,13 +1,14 @@
 """The options of calls and steps."""
 
 import random
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
 from perdure_actors.arguments.callables import plain_result, require_plain
 from perdure_actors.durations import Duration, seconds
-from perdure_streams.errors import ConfigError, InvalidArguments
+from perdure_streams.errors import ConfigError, InvalidArguments, Unavailable
 from perdure_streams.protocol.ids import check_key
 
 DEFAULT_QUEUE = "default"
@@ -98,3 +99,7 @@ class Retry:
         first = seconds(self.backoff, "Retry's backoff")
         longest = max(first, seconds(self.max_backoff, "Retry's max_backoff"))
         return min(first * 2.0 ** min(failures - 1, 64), longest) * random.uniform(1, 1.25)
+
+
+#: For the steps in which perdure reads its own stores. An outage must not fail the run that asked.
+UNTIL_AVAILABLE = Retry(attempts=sys.maxsize, backoff=0.5, on=Unavailable, max_backoff=10)

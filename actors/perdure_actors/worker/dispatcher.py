@@ -76,7 +76,8 @@ class Dispatcher:
     def has_work(self) -> bool:
         execution = self.execution
         if execution is None:
-            return self.committer.actor_log.next_mail() is not None
+            committer = self.committer
+            return committer.actor_log.next_mail() is not None or committer.has_unread_mail
         return (
             execution.replay.has_news
             or execution.replay.working > len(self.attempts.waits)

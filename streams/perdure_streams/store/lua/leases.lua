@@ -63,6 +63,8 @@ local function deliver(actor, kind, run, entry_head, payload)
     actor.news = seq
   end
   if not actor.fence then
+    -- An actor that moved with an empty mailbox has no queue, and may have a delayed run.
+    actor.queue = actor.queue or get_run(run).queue or 'default'
     enqueue(actor)
   elseif #payload + #entry_head < NOTIFICATION_BYTES then
     notify_owner(actor, {'entry', actor.address, actor.inc, seq, kind, run, NOW, entry_head, payload})
