@@ -3,9 +3,10 @@
 import asyncio
 import os
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar, overload
@@ -27,16 +28,17 @@ from perdure_actors.api.run import Run
 from perdure_actors.api.tasks import Startable, Task
 from perdure_actors.client.client import Client
 from perdure_actors.client.events import actor_events
-from perdure_actors.client.listing import Filter, listed_runs
+from perdure_actors.client.listing import Filter, actor_keys, listed_runs
 from perdure_actors.client.queries import state_step, stored_state
 from perdure_actors.client.reader import Reader
+from perdure_actors.client.usage import Grouping, usage_by
 from perdure_actors.durations import Duration, seconds
 from perdure_actors.errors import NotDurable
 from perdure_actors.model.context import context_for, in_handler
 from perdure_actors.model.definitions import Registry
 from perdure_actors.model.options import DEFAULT_QUEUE
 from perdure_actors.model.propagation import Propagation
-from perdure_actors.model.status import Event
+from perdure_actors.model.status import Event, Usage
 from perdure_actors.replay.live_state import read_only
 from perdure_actors.worker.worker import CONCURRENCY, GRACE_SECONDS, LEASE_SECONDS, Worker
 from perdure_streams.errors import ConfigError, InvalidArguments
@@ -266,9 +268,35 @@ class App:
         parent: str | None = None,
         project: str | None = None,
         session: str | None = None,
+        *,
+        tags: Mapping[str, str] | None = None,
+        since: date | None = None,
+        until: date | None = None,
     ) -> AsyncIterator[Run[Any]]:
-        """The runs that match all that is given, newest first."""
-        return listed_runs(self.client, Filter(phase, name, parent, project, session))
+        """The runs that match all that is given, newest first.
+
+        They were created at or after `since`, and before `until`. Each is a datetime, or a date,
+        which stands for its start in UTC.
+        """
+        where = Filter(phase, name, parent, project, session, tags, since, until)
+        return listed_runs(self.client, where)
+
+    def actors(
+        self, cls: type[Actor], prefix: str = "", project: str | None = None
+    ) -> AsyncIterator[str]:
+        """The keys of a type's actors, in order; with `project`, of those that have a run of it."""
+        self.address(cls, prefix or "any")  # refuses what no key could start with
+        return actor_keys(self.client.store, actor_type(cls).name, prefix or "", project)
+
+    async def usage(
+        self,
+        by: Grouping = "project",
+        project: str | None = None,
+        since: date | None = None,
+        until: date | None = None,
+    ) -> dict[str | None, Usage]:
+        """What the runs that `runs` would list have spent, by project, name or day of creation."""
+        return await usage_by(self.client.store, by, project, since, until)
 
     def get_run(self, id: str) -> Run[Any]:
         return Run(id, self.registry)

@@ -20,7 +20,7 @@ from perdure_actors.api.tasks import Startable, Task
 from perdure_actors.durations import Duration, seconds
 from perdure_actors.errors import NotDurable
 from perdure_actors.model.context import in_handler
-from perdure_actors.model.status import Event, Status
+from perdure_actors.model.status import Event, Status, Usage
 from perdure_streams.errors import ConfigError, InvalidArguments
 
 P = ParamSpec("P")
@@ -82,6 +82,8 @@ class BlockingClient(_Forwarding):
 
     get_run: Callable[[str], BlockingRun[Any]]
     runs: Callable[..., Iterator[BlockingRun[Any]]]
+    actors: Callable[..., Iterator[str]]
+    usage: Callable[..., dict[str | None, Usage]]
 
     def __init__(self, app: Host) -> None:
         super().__init__(self, app)

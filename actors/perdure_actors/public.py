@@ -10,6 +10,7 @@ from perdure_actors.api.primitives import (
     now,
     patched,
     rng,
+    tag,
     uuid,
     wait_signal,
 )
@@ -92,6 +93,7 @@ __all__ = [
     "patched",
     "rng",
     "step",
+    "tag",
     "unguarded",
     "uuid",
     "wait_signal",

@@ -12,6 +12,7 @@ from perdure_actors.model.hooks import RunInfo
 from perdure_actors.model.status import moment
 from perdure_streams.codec.codec import codec_for, flatten
 from perdure_streams.protocol.ids import check_key
+from perdure_streams.protocol.tags import check_tags
 
 T = TypeVar("T")
 
@@ -39,6 +40,13 @@ def emit(name: str, data: object = None) -> None:
     """Append an event, once, however often the run replays."""
     name = check_key("The name of an event", name)
     handler_context("emit()").emit(name, lambda: flatten(data, f"the event {name}"))
+
+
+def tag(**tags: str) -> None:
+    """Add tags to the run, by which `app.runs(tags=)` finds it. They are stored in the clear."""
+    context = handler_context("tag()")
+    if tags:
+        context.tag(check_tags(tags))
 
 
 def now() -> datetime:
@@ -71,9 +79,15 @@ class CurrentRun:
     def __init__(self, info: RunInfo) -> None:
         self.id, self.name, self.parent = info.id, info.name, info.parent
         self.project, self.session = info.project, info.session
+        self._info = info
 
     def __repr__(self) -> str:
         return f"CurrentRun({self.id!r})"
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """A copy of those that it started with, and that `tag()` has added so far."""
+        return self._info.tags
 
     @property
     def replaying(self) -> bool:

@@ -16,6 +16,7 @@ from perdure_actors.replay.journal import Journal, outlasts
 from perdure_streams.codec.exceptions import failure_line
 from perdure_streams.errors import HistoryTrimmed, InvalidArguments
 from perdure_streams.protocol.entries import End, Entry, Signal
+from perdure_streams.protocol.tags import tags_of
 from perdure_streams.store.operations import reading
 from perdure_streams.store.operations.reading import RunRecord
 from perdure_streams.store.store import Store
@@ -46,6 +47,7 @@ def status_of(record: RunRecord, vault: Vault) -> Status:
         own_usage=Usage.of(record.own_usage),
         plan=[PlanItem(**item) for item in vault.open(record.pinned)] if record.pinned else [],
         cursor=record.cursor,
+        tags=tags_of(record.tags),
     )
 
 

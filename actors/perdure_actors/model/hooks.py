@@ -50,6 +50,11 @@ class RunInfo:
     def session(self) -> str | None:
         return self.options.get("session")
 
+    @property
+    def tags(self) -> dict[str, str]:
+        """A copy of those that it started with, and that its handler has added so far."""
+        return dict(self.options.get("tags", ()))
+
 
 class Attempt(Protocol):
     """One attempt at a step, as middleware sees it."""

@@ -13,6 +13,7 @@ from perdure_streams.protocol import commands, constants
 from perdure_streams.protocol.entries import pack_head
 from perdure_streams.protocol.ids import home, task_address
 from perdure_streams.protocol.limits import WAITING_MESSAGES
+from perdure_streams.protocol.tags import stored_tags
 from perdure_streams.vault import Vault
 
 _INHERITED = ("project", "session", constants.CARRIED_CEILINGS)
@@ -104,6 +105,9 @@ def _describe(
     for name in ("parent", "project", "session"):
         if name in carried:
             fields += (name, carried[name])
+    if tags := options.get("tags"):
+        carried["tags"] = tags
+        fields += ("tags", stored_tags(tags))
     if constants.CARRIED_CEILINGS in carried:
         fields += (constants.RUN_UNDER_CEILING, "1")
     if options.get("detach"):

@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
@@ -10,6 +10,7 @@ from perdure_actors.arguments.callables import plain_result, require_plain
 from perdure_actors.durations import Duration, seconds
 from perdure_streams.errors import ConfigError, InvalidArguments, Unavailable
 from perdure_streams.protocol.ids import check_key
+from perdure_streams.protocol.tags import check_tags
 
 DEFAULT_QUEUE = "default"
 
@@ -39,6 +40,7 @@ class Options(TypedDict, total=False):
     project: str | None
     session: str | None
     budget: Budget | None
+    tags: Mapping[str, str] | None
 
 
 def checked(options: Options) -> Options:
@@ -55,6 +57,8 @@ def checked(options: Options) -> Options:
             value = check_key(f"The option {name}", value)
         elif name in ("delay", "timeout"):
             value = seconds(value, f"The option {name}")  # type: ignore[arg-type]
+        elif name == "tags":
+            value = check_tags(value)
         elif name == "on_conflict" and value not in ("raise", "existing"):
             raise InvalidArguments(f'on_conflict is {value!r}. Use "raise" or "existing".')
         elif name == "budget" and not isinstance(value, Budget):

@@ -80,6 +80,7 @@ class Status:
     cursor: int = 0
     #: Once it has ended: how many signals of each name it was sent and did not take.
     unread_signals: dict[str, int] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

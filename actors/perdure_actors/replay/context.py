@@ -27,6 +27,7 @@ from perdure_streams.errors import Unreadable
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commits import Commit
 from perdure_streams.protocol.entries import Entry
+from perdure_streams.protocol.tags import check_tags, stored_tags
 
 
 class Continued(BaseException):
@@ -220,6 +221,17 @@ class RunContext:
             replay.mark(identity, name, self._kept[identity])
             self.replay.unsettled = True
         return bool(self._kept[identity])
+
+    def tag(self, tags: dict[str, str]) -> None:
+        info = self.info
+        # The options are replaced and not changed, since the next replay starts from the message's.
+        info.options = info.options | {"tags": check_tags(info.tags | tags)}
+
+        def write(commit: Commit) -> None:
+            # The latest values, so that a call that a deploy has added undoes no later one.
+            commit.tag(info.id, stored_tags(info.tags))
+
+        self.replay.mark(self.vault.digest(["tag", tags]).hex(), "", None, write)
 
     def mark(self, identity: Any, name: str, value: str) -> None:
         self.replay.mark(self.vault.digest(identity).hex(), name, value)

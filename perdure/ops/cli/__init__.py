@@ -28,7 +28,9 @@ COMMANDS = {
         "ls": ("runs:ls", "List runs, newest first."),
         "show": ("show:show", "Draw a run's timeline and its tree."),
         "tail": ("tail:tail", "Follow the events of a run or an actor."),
+        "actors": ("runs:actors", "List the keys of a type's actors."),
         "state": ("runs:state", "Print an actor's state."),
+        "usage": ("usage:usage", "Add up tokens and cost by project, name or day."),
         "console": ("console:console", "Serve the web console."),
     },
     "Act": {

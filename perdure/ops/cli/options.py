@@ -1,7 +1,9 @@
 """The arguments and options that commands share, and reading what is typed in them."""
 
+import re
 import sys
 from contextlib import nullcontext
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
 
 import typer
@@ -15,6 +17,7 @@ from perdure_streams.protocol.limits import MIB, PAYLOAD_BYTES
 
 # Escapes and indentation make JSON larger than what is stored of it.
 JSON_BYTES = 4 * PAYLOAD_BYTES
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def utf8(value: str | list[str] | None) -> str | list[str] | None:
@@ -23,6 +26,20 @@ def utf8(value: str | list[str] | None) -> str | list[str] | None:
         if word != word.encode(errors="replace").decode():
             raise Refused(f"{word!a} is not UTF-8, as keys, ids and names are. Check the locale.")
     return value
+
+
+def moment(word: str) -> datetime:
+    """A date or a time, which is in UTC unless it has an offset, or how long ago that was."""
+    try:
+        if ago := re.fullmatch(r"(\d+)([smhd])", word):
+            return datetime.now(UTC) - timedelta(seconds=int(ago[1]) * _SECONDS[ago[2]])
+        parsed = datetime.fromisoformat(word)
+    except (ValueError, OverflowError):
+        raise Refused(
+            f"{word!r} is not a time. Write it like 2027-01-31 or 2027-01-31T09:00+01:00, or say "
+            "how long ago, like 90m, 12h or 7d."
+        ) from None
+    return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
 
 
 AppOption = Annotated[
@@ -63,6 +80,22 @@ ProjectOption = Annotated[
 ]
 SessionOption = Annotated[
     str | None, typer.Option(callback=utf8, help="Only those of this session.")
+]
+TagOption = Annotated[
+    list[str] | None,
+    typer.Option(callback=utf8, metavar="NAME=VALUE", help="Only runs with this tag. Repeatable."),
+]
+SinceOption = Annotated[
+    datetime | None,
+    typer.Option(
+        parser=moment,
+        metavar="TIME",
+        help="Only runs created from then on: like 2027-01-31, 2027-01-31T09:00+01:00 or 7d.",
+    ),
+]
+UntilOption = Annotated[
+    datetime | None,
+    typer.Option(parser=moment, metavar="TIME", help="Only runs created before then."),
 ]
 LimitOption = Annotated[int, typer.Option("--limit", "-n", min=1, help="The most to list.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]

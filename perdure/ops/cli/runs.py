@@ -1,4 +1,4 @@
-"""`perdure ls` and `perdure state`."""
+"""`perdure ls`, `perdure actors` and `perdure state`."""
 
 from contextlib import aclosing
 from dataclasses import asdict
@@ -7,18 +7,19 @@ from typing import Annotated, Any
 import typer
 
 from perdure.app import App
-from perdure.ops.cli import options
+from perdure.ops.cli import options, output
 from perdure.ops.cli.apps import connected, existing_app
 from perdure.ops.cli.errors import Refused
-from perdure.ops.cli.output import coloured, draw, note_if_more, print_json, since, table, text
-from perdure.ops.inspect.text import duration
+from perdure.ops.cli.output import coloured, draw, note_if_more, print_json, table, text
+from perdure.ops.inspect.text import duration, one_line
 from perdure.ops.inspect.timeline import check_event
 from perdure.ops.inspect.views import sanitized, state_view
-from perdure_actors.client.listing import Filter, statuses
+from perdure_actors.client.listing import Filter, actor_keys, statuses
 from perdure_actors.errors import RunNotFound
 from perdure_actors.model.status import Status
 from perdure_streams.codec.codec import flatten
 from perdure_streams.protocol.ids import actor_address, check_key
+from perdure_streams.protocol.tags import parse_tags
 from perdure_streams.store.operations import reading
 
 NOTE_CHARS = 120
@@ -30,12 +31,17 @@ def ls(
     parent: options.ParentOption = None,
     project: options.ProjectOption = None,
     session: options.SessionOption = None,
+    tag: options.TagOption = None,
+    since: options.SinceOption = None,
+    until: options.UntilOption = None,
     limit: options.LimitOption = 50,
     app: options.AppOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """List runs, newest first."""
-    where = Filter(phase, name, parent, project, session)
+    where = Filter(
+        phase, name, parent, project, session, parse_tags(tag or ()) or None, since, until
+    )
     found = connected(existing_app(app), lambda app: newest(app, where, limit + 1))
     if as_json:
         # A listing does not read children, and an empty list would say that there are none.
@@ -64,10 +70,37 @@ def _listing(found: list[Status]) -> Any:
         note = text(run.error or run.waiting_for, "dim")
         note.truncate(NOTE_CHARS, overflow="ellipsis")
         took = duration((run.ended - run.created).total_seconds() * 1000) if run.ended else ""
-        rows.add_row(
-            text(run.id), text(run.name), coloured(run.phase), since(run.created), took, note
-        )
+        created = output.since(run.created)
+        rows.add_row(text(run.id), text(run.name), coloured(run.phase), created, took, note)
     return rows
+
+
+def actors(
+    type_name: Annotated[
+        str, typer.Argument(metavar="TYPE", callback=options.utf8, help="The type of the actors.")
+    ],
+    prefix: Annotated[
+        str, typer.Option(callback=options.utf8, help="Only keys that start with this.")
+    ] = "",
+    project: options.ProjectOption = None,
+    limit: options.LimitOption = 50,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """List the keys of a type's actors, in order."""
+    check_key("The type", type_name)
+
+    async def read(app: App) -> list[str]:
+        return [key async for key in actor_keys(app.client.store, type_name, prefix, project)]
+
+    keys = connected(existing_app(app), read)
+    if as_json:
+        print_json(keys[:limit])
+    elif keys:
+        print("\n".join(map(one_line, keys[:limit])))
+    else:
+        typer.echo("No actors match.", err=True)
+    note_if_more(len(keys), limit)
 
 
 async def existing_actor(app: App, type_name: str, key: str, event: int | None = None) -> str:

@@ -15,13 +15,14 @@ from perdure.ops.console.rendering import app_of, link, page
 from perdure.ops.inspect.timeline import timeline
 from perdure.ops.inspect.tree import tree
 from perdure.ops.inspect.views import sanitized, state_view
-from perdure_actors.client.listing import Filter, statuses
+from perdure_actors.client.listing import EXACT, Filter, candidates, newest_ids
 from perdure_actors.client.queries import status_of, stored_state
 from perdure_actors.model.status import Status
-from perdure_streams.errors import HistoryTrimmed
+from perdure_streams.errors import HistoryTrimmed, HistoryUnavailable
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.protocol.ids import actor_address, check_key, home
+from perdure_streams.protocol.tags import parse_tags
 from perdure_streams.store import masks
 from perdure_streams.store.operations import fleet, reading
 from perdure_streams.store.store import Store
@@ -44,37 +45,28 @@ def _number(request: Request, name: str) -> int | None:
 
 
 async def _newest(
-    store: Store, where: Filter, most: int, before: int = _END, among: Filter | None = None
+    store: Store, where: Filter, most: int, before: int = _END
 ) -> tuple[list[Status], int | None]:
-    """Up to so many runs, and where to go on from if there may be more.
-
-    `among` is a wider filter that an index serves, of whose runs only so many are looked at.
-    """
+    """Up to so many runs, and where to go on from if there may be more."""
     found: list[Status] = []
     looked_at = 0
-    async with aclosing(statuses(store, among or where, before)) as candidates:
-        async for place, status in candidates:
-            if len(found) == most or looked_at == MOST_CANDIDATES:
+    async with aclosing(candidates(store, where, before)) as each:
+        async for place, status in each:
+            # Runs may share a place, and the next page starts after all of them.
+            if place < before and (len(found) >= most or looked_at >= MOST_CANDIDATES):
                 return found, before
-            if where.matches(status):
+            if status is not None:
                 found.append(sanitized(status, store.vault.sanitizer))
             before, looked_at = place, looked_at + 1
     return found, None
 
 
-def _indexed(where: Filter, counts: dict[tuple[str, str], reading.Count]) -> Filter:
-    """The part of a filter that one index serves: its phase and name, if few runs have them."""
-    kind = Filter(where.phase, where.name)
-    alike = (
-        n.runs
-        for (name, phase), n in counts.items()
-        if where.name in (None, name) and where.phase in (None, phase)
-    )
-    if not where.index or sum(alike) <= MOST_CANDIDATES:
-        return kind
-    if where.parent:
-        return Filter(parent=where.parent)
-    return Filter(session=where.session) if where.session else Filter(project=where.project)
+async def _glimpse(store: Store, where: Filter, most: int) -> list[Status] | None:
+    """None while the history store is down, when the rest of the overview is needed most."""
+    try:
+        return (await _newest(store, where, most))[0][:most]
+    except HistoryUnavailable:
+        return None
 
 
 async def _workers(store: Store) -> list[dict[str, Any]]:
@@ -84,13 +76,13 @@ async def _workers(store: Store) -> list[dict[str, Any]]:
 
 async def overview(request: Request) -> Response:
     store = _store(request)
-    counts, workers, approvals, (recent, _), (parked, _), (failed, _) = await asyncio.gather(
+    counts, workers, approvals, recent, parked, failed = await asyncio.gather(
         reading.counts(store),
         _workers(store),
         app_of(request).approvals.count(),
-        _newest(store, Filter(), 60),
-        _newest(store, Filter(phase="parked"), 4),
-        _newest(store, Filter(phase="failed"), 4),
+        _glimpse(store, Filter(), 60),
+        _glimpse(store, Filter(phase="parked"), 4),
+        _glimpse(store, Filter(phase="failed"), 4),
     )
     totals, names = Counter[str](), defaultdict[str, Counter[str]](Counter)
     for (name, phase), count in counts.items():
@@ -106,16 +98,18 @@ async def overview(request: Request) -> Response:
         workers=[worker for worker in workers if worker["live"]],
         approvals=approvals,
         recent=recent,
-        stuck=[*parked, *failed][:5],
+        stuck=[*(parked or ()), *(failed or ())][:5],
     )
 
 
 async def runs(request: Request) -> Response:
     store = _store(request)
-    chosen = {name: request.query_params.get(name) or None for name in vars(Filter())}
-    where, counts = Filter(**chosen), await reading.counts(store)
+    chosen = {name: request.query_params.get(name) or None for name in (*EXACT, "tag")}
+    exact: dict[str, Any] = {name: chosen[name] for name in EXACT}
+    where = Filter(**exact, tags=parse_tags([chosen["tag"]]) if chosen["tag"] else None)
+    counts = await reading.counts(store)
     before = _number(request, "before") or _END
-    found, more = await _newest(store, where, ROWS, before, _indexed(where, counts))
+    found, more = await _newest(store, where, ROWS, before)
     older = more and link("/runs", **chosen, before=more)
     names = sorted({name for name, _ in counts} | {chosen["name"] or ""} - {""})
     return page(request, "runs", runs=found, chosen=chosen, older=older, names=names)
@@ -131,21 +125,14 @@ async def run(request: Request) -> Response:
 async def actors(request: Request) -> Response:
     store = _store(request)
     handlers = {name for name, _ in await reading.counts(store) if "." in name}
-    lists = await asyncio.gather(
-        *(
-            reading.listed(store, partition, _END, ROWS, "", "", name)
-            for name in handlers
-            for partition in range(store.partitions)
-        )
-    )
+    lists = await asyncio.gather(*(newest_ids(store, Filter(name=name)) for name in handlers))
     # The id of a message begins with its actor's address.
     latest: dict[str, str] = {}
     for _, run_id in sorted((row for rows in lists for row in rows), reverse=True):
         latest.setdefault(home(run_id), run_id)
-    records = await asyncio.gather(
-        *(reading.run_record(store, run_id) for run_id in list(latest.values())[:ROWS])
-    )
-    found = [status_of(record, store.vault) for record in records if record]
+    ids = list(latest.values())[:ROWS]
+    records = await reading.run_records(store, ids)
+    found = [status_of(records[run_id], store.vault) for run_id in ids if run_id in records]
     messages = [status for status in found if not status.address.startswith("/")]
     types = sorted({name.partition(".")[0] for name in handlers})
     return page(request, "actors", latest=messages, types=types)

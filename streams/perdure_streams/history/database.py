@@ -136,14 +136,18 @@ class Database:
     def reading(self, *marks: Mark) -> Iterator[Connection]:
         """A connection to a database that has all that these partitions have moved."""
         with self._explained(), self._reader.connect() as connection:
+            if len(marks) > 1:  # one query for all of a cluster's partitions
+                own = select(turns.c.partition, turns.c.turn).filter_by(store=self.attached.store)
+                found = {row.partition: row.turn for row in connection.execute(own)}
+                marks = tuple(mark for mark in marks if found.get(mark.partition, -1) < mark.turn)
             for mark in marks:
                 self._check(connection, mark)
             yield connection
 
     # Reading.
 
-    def runs(self, mark: Mark, ids: Sequence[str]) -> dict[str, MovedRun]:
-        with self.reading(mark) as connection:
+    def runs(self, mark: Mark, ids: Sequence[str], *more_marks: Mark) -> dict[str, MovedRun]:
+        with self.reading(mark, *more_marks) as connection:
             wanted = {"app": self.attached.number, "keys": list(map(key_of, ids))}
             rows = connection.execute(_RUNS, wanted).all()
         opened = (MovedRun.open(self.vault, data, run_id.decode()) for run_id, data in rows)

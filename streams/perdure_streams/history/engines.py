@@ -1,6 +1,8 @@
 """From a history store's URL to an engine whose commits are durable."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +82,17 @@ def begin_setting_up(connection: Connection) -> None:
         connection.exec_driver_sql("SELECT pg_advisory_xact_lock(hashtext('perdure_apps'))")
     else:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+
+@contextmanager
+def at_one_moment(connection: Connection) -> Iterator[None]:
+    """Has the queries of a connection that only reads all see the same rows."""
+    postgresql = connection.dialect.name == "postgresql"
+    connection.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ" if postgresql else "BEGIN")
+    try:
+        yield
+    finally:
+        connection.exec_driver_sql("ROLLBACK")
 
 
 def forget_deleted(engine: Engine) -> None:

@@ -14,6 +14,7 @@ from perdure_streams.vault import Vault, is_sealed
 
 # What is sealed here has passed the limits on its parts already.
 _ANY_SIZE = 2**31 - 1
+DAY = 86_400_000_000  # in microseconds
 
 
 class Mark(NamedTuple):

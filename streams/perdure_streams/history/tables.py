@@ -5,11 +5,27 @@ Text that users give is stored as UTF-8 bytes, since PostgreSQL's text cannot ho
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    ColumnElement,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    literal_column,
+)
 
 from perdure_streams.history.rows import MovedRun, key_of
 
 metadata = MetaData()
+
+#: The columns of usage, with cost in billionths. They are doubles, as in the scripts, which count
+#: whole numbers exactly up to 2**53 and never overflow.
+AMOUNTS = ("own_in", "own_out", "own_cost")
 
 apps = Table(
     "perdure_apps",
@@ -50,6 +66,7 @@ snapshots = Table(
     Column("data", LargeBinary, nullable=False),
 )
 
+# Add and remove its rows only through run_rows.py, which keeps the next two tables in step.
 runs = Table(
     "perdure_runs",
     metadata,
@@ -58,10 +75,14 @@ runs = Table(
     Column("id", LargeBinary, nullable=False),
     Column("actor", LargeBinary),  # for a message
     Column("partition", Integer, nullable=False),
-    Column("name", Text, nullable=False),
+    Column("name", LargeBinary, nullable=False),
     Column("phase", Text, nullable=False),
     Column("created", BigInteger, nullable=False),
     Column("ended", BigInteger, nullable=False),
+    Column("project", LargeBinary),
+    Column("session", LargeBinary),
+    Column("tags", LargeBinary),  # as its record has them
+    *(Column(amount, Double, nullable=False) for amount in AMOUNTS),
     Column("data", LargeBinary, nullable=False),
 )
 _of_messages = runs.c.actor.is_not(None)
@@ -73,6 +94,47 @@ Index(
     postgresql_where=_of_messages,
 )
 
+# A query can use a partial index only if it repeats the condition word for word.
+NOT_DONE = runs.c.phase != literal_column("'done'")
+# True of every row. It keeps PostgreSQL from taking the index by time for a look-up by key, as it
+# would for an app that its statistics do not know yet.
+TIMED = runs.c.created > literal_column("0")
+
+
+def _by_time(name: str, *first: ColumnElement[Any], only: ColumnElement[bool] | None) -> None:
+    columns = (*first, runs.c.app, runs.c.created)
+    Index(f"perdure_runs_by_{name}", *columns, sqlite_where=only, postgresql_where=only)
+
+
+_by_time("time", only=TIMED)
+_by_time("name", runs.c.name, only=None)
+_by_time("phase", runs.c.phase, only=NOT_DONE)
+_by_time("project", runs.c.project, only=runs.c.project.is_not(None))
+_by_time("session", runs.c.session, only=runs.c.session.is_not(None))
+
+tags = Table(
+    "perdure_tags",
+    metadata,
+    Column("tag", LargeBinary, primary_key=True),  # the `key_of` its line in a run's tags
+    Column("app", Integer, primary_key=True),
+    Column("created", BigInteger, primary_key=True),
+    Column("run", LargeBinary, primary_key=True),
+    sqlite_with_rowid=False,
+)
+
+# The sums of the rows of `runs` that have any usage, by the day on which they were created.
+usage = Table(
+    "perdure_usage",
+    metadata,
+    Column("app", Integer, primary_key=True),
+    Column("day", Integer, primary_key=True),  # since 1970, in UTC
+    Column("project", LargeBinary, primary_key=True),  # empty for none
+    Column("name", LargeBinary, primary_key=True),
+    Column("runs", BigInteger, nullable=False),
+    *(Column(amount, Double, nullable=False) for amount in AMOUNTS),
+    sqlite_with_rowid=False,
+)
+
 
 def run_columns(run: MovedRun) -> dict[str, Any]:
     """The columns that a run is searched by."""
@@ -81,8 +143,12 @@ def run_columns(run: MovedRun) -> dict[str, Any]:
         "key": key_of(run.id),
         "id": run.id.encode(),
         "actor": None if run.task else key_of(fields["actor"]),
-        "name": fields["name"],
+        "name": fields["name"].encode(),
         "phase": fields["phase"],
         "created": fields["created"],
         "ended": fields["ended_at"],
+        "project": fields["project"].encode() if "project" in fields else None,
+        "session": key_of(fields["session"]) if "session" in fields else None,
+        "tags": fields["tags"].encode() if "tags" in fields else None,
+        **{amount: float(fields.get(amount, 0)) for amount in AMOUNTS},
     }

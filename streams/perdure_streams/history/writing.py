@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Table, bindparam, delete, insert, select, update
 
 from perdure_streams.history.rows import Order, Segment, Turn, Written, key_of
+from perdure_streams.history.run_rows import RunRows
 from perdure_streams.history.tables import run_columns, runs, segments, snapshots
 from perdure_streams.protocol import constants
 from perdure_streams.vault import Vault
@@ -38,7 +39,8 @@ class Work:
                 self._snapshots.append(place | taken | {"data": stream.snapshot})
 
     def do(self, connection: Connection) -> Written:
-        written = self._carry_out(connection, self._turn.orders)
+        run_rows = RunRows(connection, self._app)
+        written = self._carry_out(connection, run_rows, self._turn.orders)
         overwritten = [
             {"of": key_of(stream.address), "after": stream.after}
             for stream in self._turn.streams
@@ -47,24 +49,24 @@ class Work:
         if overwritten:
             beyond = (segments.c.actor == bindparam("of")) & (segments.c.last > bindparam("after"))
             connection.execute(delete(segments).filter_by(app=self._app).where(beyond), overwritten)
-        self._delete(connection, runs, "key", [row["key"] for row in self._runs])
+        run_rows.put(self._runs)
         self._delete(connection, snapshots, "actor", [row["actor"] for row in self._snapshots])
         for table, rows in (
-            (runs, self._runs),
             (segments, self._segments),
             (snapshots, self._snapshots),
         ):
             if rows:
                 connection.execute(insert(table), rows)
+        run_rows.write_usage()
         return written
 
     def _delete(self, connection: Connection, table: Table, by: str, keys: list[bytes]) -> None:
         if keys:
             connection.execute(delete(table).filter_by(app=self._app).where(table.c[by].in_(keys)))
 
-    def _carry_out(self, connection: Connection, orders: list[Order]) -> Written:
+    def _carry_out(self, connection: Connection, run_rows: RunRows, orders: list[Order]) -> Written:
         of_runs = [order for order in orders if order.kind == constants.ORDER_RUN]
-        self._delete(connection, runs, "key", [key_of(order.subject) for order in of_runs])
+        run_rows.remove([key_of(order.subject) for order in of_runs])
         written, streams = Written([], []), []
         for order in orders:
             if order.kind == constants.ORDER_MESSAGE:

@@ -97,6 +97,10 @@ class Commit:
         """The entry at this position is the run's pinned event."""
         self._add("pin", run, position)
 
+    def tag(self, run: str, tags: str) -> None:
+        """Add these tags to the run's, in place of any with the same names."""
+        self._add("tag", run, tags)
+
     def changed(self, position: int) -> None:
         """The entry at this position changes the actor's state."""
         self._add("changed", position)

@@ -38,6 +38,7 @@ KEY_READY: Final = "q:"
 KEY_PHASE_INDEX: Final = "i:"
 KEY_PROJECT_INDEX: Final = "ip:"
 KEY_SESSION_INDEX: Final = "is:"
+KEY_TAG_INDEX: Final = "it:"
 # The same for channels: one process's notifications, and the growth of one actor's stream.
 CHANNEL_PROCESS: Final = "h:"
 CHANNEL_EVENTS: Final = "e:"

@@ -9,6 +9,7 @@ STATE_BYTES = 64 * MIB
 WAITING_MESSAGES = 100_000
 RUN_RECORDS = 250_000
 KEY_BYTES = 1024
+RUN_TAGS, TAG_NAME_BYTES, TAG_VALUE_BYTES = 32, 64, 256
 
 # An actor that was held by this many workers as they died runs beside fewer and fewer other such
 # actors, then beside none, and then is parked. Any progress clears its count.

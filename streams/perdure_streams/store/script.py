@@ -80,7 +80,7 @@ _LAYERS = (
     "leases runs commands sending effects",
     "stream claims",
     "finalizers timers deadlocks outbox",
-    "control bookkeeping parking usage snapshots delete queries",
+    "control bookkeeping parking usage snapshots delete queries tags",
     "workers stats retention export",
     "restoring moving",
 )

@@ -1,5 +1,6 @@
 """Finding an app's keys, which needs the right to SCAN, on connections outside the batchers."""
 
+import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
@@ -52,13 +53,14 @@ async def scan(store: Store, pattern: str) -> AsyncGenerator[list[tuple[int, str
             await _require_settled(connection, served)
 
 
-async def actor_addresses(store: Store) -> AsyncGenerator[str]:
-    """The address of each actor but the tasks, in no order."""
-    async with aclosing(scan(store, "a:[^/]*")) as pages:
+async def actor_addresses(store: Store, prefix: str = "") -> AsyncGenerator[str]:
+    """The address of each actor but the tasks, or of those with a prefix, in no order."""
+    start = re.sub(r"[][*?\\]", r"\\\g<0>", prefix) or "[^/]"
+    async with aclosing(scan(store, f"a:{start}*")) as pages:
         async for keys in pages:
             for _, key in keys:
                 # The pattern also matches other keys, if a user's id has `}:a:` in it.
-                if key.startswith("a:") and not key.startswith("a:/"):
+                if key.startswith(f"a:{prefix}") and not key.startswith("a:/"):
                     yield key[2:]
 
 

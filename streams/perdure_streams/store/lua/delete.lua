@@ -10,6 +10,7 @@ local function remove_run(run)
     call('ZREM', P .. KEY_PHASE_INDEX .. run.indexed .. ':' .. run.name, run.id)
     if run.project then call('ZREM', P .. KEY_PROJECT_INDEX .. run.project, run.id) end
     if run.session then call('ZREM', P .. KEY_SESSION_INDEX .. run.session, run.id) end
+    if run.tags then later.unindex_tags(run) end
   end
   if batch.stored and not run.inner then
     for _, child in ipairs(children(run)) do post({'let_go', child, '', run.id}) end

@@ -48,15 +48,25 @@ local function phase_indexes(phase, name)
   return keys
 end
 
--- The newest ids up to a score, each with its score. They are those of the named index, or without
--- one those of a phase and a run name, where empty is any.
-function reads.list(at, stop)
-  local up_to, count, index_name, phase, name = unpack(ARGV, at, stop)
+-- The indexes that have the fewest runs and yet every match: those of a phase and a run name, where
+-- empty is any, or else one of the named ones.
+local function narrowest(phase, name, ...)
+  local keys, fewest = phase_indexes(phase, name), 0
+  if not ... then return keys end
+  for _, key in ipairs(keys) do fewest = fewest + call('ZCARD', key) end
+  for _, index_name in ipairs({...}) do
+    local size = call('ZCARD', P .. index_name)
+    if size <= fewest then keys, fewest = {P .. index_name}, size end
+  end
+  return keys
+end
+
+-- The newest ids of these indexes between two scores, each with its score.
+local function newest(keys, lowest, highest, count)
+  local found = {}
   count = tonumber(count)
-  local keys = index_name ~= '' and {P .. index_name} or phase_indexes(phase, name)
-  local found, lowest = {}, '-inf'
   for _, key in ipairs(keys) do
-    local flat = call('ZREVRANGEBYSCORE', key, up_to, lowest, 'WITHSCORES', 'LIMIT', 0, count)
+    local flat = call('ZREVRANGEBYSCORE', key, highest, lowest, 'WITHSCORES', 'LIMIT', 0, count)
     for i = 1, #flat, 2 do found[#found + 1] = {flat[i], tonumber(flat[i + 1])} end
     if #flat == 2 * count then lowest = flat[#flat] end
   end
@@ -65,9 +75,34 @@ function reads.list(at, stop)
   return found
 end
 
-function reads.size(at, stop)
-  local index_name = unpack(ARGV, at, stop)
-  return call('ZCARD', P .. index_name)
+-- Its arguments are those of `newest` after the keys, and then those of `narrowest`. The reply starts
+-- with the last turn that the history store is known to have.
+function reads.list(at, stop)
+  return {batch.stored or 0, newest(narrowest(unpack(ARGV, at + 3, stop)), unpack(ARGV, at, at + 2))}
+end
+
+-- The same, and then what the runs among them that have spent anything are counted by.
+function reads.list_usage(at, stop)
+  local reply, spenders = reads.list(at, stop), {}
+  for _, row in ipairs(reply[2]) do
+    local run = get_run(row[1])
+    if run and run.own_in then
+      spenders[#spenders + 1] = {run.id, run.created, run.project or '', run.name, run.own_in, run.own_out, run.own_cost}
+    end
+  end
+  return {reply[1], reply[2], pack(spenders)}
+end
+
+-- How many children a run has, and a page of them by the time of their adoption.
+function reads.list_children(at, stop)
+  local run_id, highest, count = unpack(ARGV, at, stop)
+  local key = P .. KEY_CHILDREN .. run_id
+  return batch.stored and later.cold_reply(run_id) or {call('ZCARD', key), newest({key}, 0, highest, count)}
+end
+
+-- A page of the orders to delete a run's row.
+function reads.deleted_runs(at)
+  return call('HSCAN', P .. 'orders', ARGV[at], 'MATCH', ORDER_RUN .. '*', 'COUNT', 1024)
 end
 
 -- For each run name and phase that has any: how many there are in both stores, and when the oldest

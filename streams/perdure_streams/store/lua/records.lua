@@ -49,8 +49,8 @@ end
 
 local FINISHED = {[PHASE_DONE] = true, [PHASE_FAILED] = true, [PHASE_CANCELLED] = true}
 
--- A run is listed under exactly one phase and name, and under its project and session. The runs
--- of perdure's own system actors (`inner`) are not listed, and are deleted when they are done.
+-- A run is listed under exactly one phase and name, and under its project, session and tags. The
+-- runs of perdure's own system actors (`inner`) are not listed, and are deleted when they are done.
 local function index(run, id, indexed)
   local created = format('%d', run.created)
   if indexed then
@@ -59,6 +59,7 @@ local function index(run, id, indexed)
     gather('SADD', P .. 'names', run.name)
     if run.project then gather('ZADD', P .. KEY_PROJECT_INDEX .. run.project, created, id) end
     if run.session then gather('ZADD', P .. KEY_SESSION_INDEX .. run.session, created, id) end
+    if run.tags then later.index_tags(run) end
   end
   gather('ZADD', P .. KEY_PHASE_INDEX .. run.phase .. ':' .. run.name, created, id)
 end

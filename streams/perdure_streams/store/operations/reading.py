@@ -1,7 +1,7 @@
 """Reading streams and runs, from Redis or, where it points there, from the history store."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
@@ -89,6 +89,7 @@ class RunRecord:
     bond: str = ""
     project: str | None = None
     session: str | None = None
+    tags: str = ""  # see protocol/tags.py
     cancelling: str | None = None
     deferred: str | None = None
     once: str = ""
@@ -357,6 +358,28 @@ async def run_record(
             await asyncio.sleep(OUTAGE_PAUSE_SECONDS)
 
 
+async def run_records(store: Store, ids: Sequence[str], cold: bool = True) -> dict[str, RunRecord]:
+    """Those that exist, without their children. One query reads all that are `cold`, if wanted."""
+    partitions = [store.partition_of(run_id) for run_id in ids]
+    asked = zip(ids, partitions, strict=True)
+    replies = await asyncio.gather(
+        *(_ask(store, n, "run", id, 0, patient=False) for id, n in asked)
+    )
+    found, moved, marks = {}, [], set()
+    for run_id, partition, reply in zip(ids, partitions, replies, strict=True):
+        if type(reply) is bytes:
+            moved.append(run_id)
+            marks.add(cold_mark(partition, reply))
+        elif reply:
+            found[run_id] = RunRecord.of(reply)
+    if cold and moved:
+        mark, *more = marks
+        runs = await store.history.call(lambda database: database.runs(mark, moved, *more))
+        records = await asyncio.gather(*(_record_of(store, run, 0) for run in runs.values()))
+        found.update(zip(runs, records, strict=True))
+    return found
+
+
 async def _record_of(store: Store, run: MovedRun, children: int) -> RunRecord:
     if run.task:
         cursor = unpack_record(run.task)["top"]
@@ -369,22 +392,11 @@ async def _record_of(store: Store, run: MovedRun, children: int) -> RunRecord:
     return record
 
 
-async def listed(
-    store: Store, partition: int, up_to: int, count: int, index: str, phase: str, name: str
-) -> list[tuple[int, str]]:
-    """The newest runs created up to a microsecond, each after its own.
-
-    They are those of one `index`, or without one those of a phase and name, where empty is any.
-    """
-    rows = await store.request(partition, "list", up_to, count, index, phase, name)
-    return [(created, run_id.decode()) for run_id, created in rows]
-
-
 class Count(NamedTuple):
     """The runs of one name and phase."""
 
     runs: int
-    oldest: int  # when the oldest was created, in microseconds
+    oldest: int  # when the oldest in Redis was created, in microseconds
 
 
 async def counts(store: Store) -> dict[tuple[str, str], Count]:
@@ -397,8 +409,3 @@ async def counts(store: Store) -> dict[tuple[str, str], Count]:
             before = totals.get(key, Count(0, oldest))
             totals[key] = Count(before.runs + number, min(before.oldest, oldest))
     return totals
-
-
-async def index_size(store: Store, index: str) -> int:
-    requests = (store.request(partition, "size", index) for partition in range(store.partitions))
-    return sum(await asyncio.gather(*requests))
