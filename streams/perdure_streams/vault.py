@@ -11,9 +11,9 @@ Format 1 stored these, which are only read:
     1   view's length (2)  view  salt (8)  nonce (12)  the packed value, encrypted, and its tag
     2                            salt (8)  nonce (12)  the same
 
-The first byte 4 is kept for a reference to a large value. Marker 0 is believed with no proof, so 7
-and 11 each differ from every other marker in two bits or more. All that precedes the salt is
-authenticated too.
+The first byte 13 is that of a reference to a large value; see history/values.py. Marker 0 is
+believed with no proof, so 7, 11 and 13 each differ from every other marker in two bits or more. All
+that precedes the salt is authenticated too.
 
 AES-GCM with random nonces is safe for about 2**32 messages a key, which a busy app would pass. So
 the data key encrypts nothing itself: each salt derives a key, and a vault draws a new salt long
@@ -37,7 +37,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from perdure_streams.codec.packing import canonical, pack, unpack
 from perdure_streams.errors import ConfigError, Unreadable
-from perdure_streams.protocol.limits import PAYLOAD_BYTES, check_size
+from perdure_streams.protocol.limits import PAYLOAD_BYTES, STATE_BYTES, WITH_HISTORY, check_size
 from perdure_streams.redact.regex import encode
 from perdure_streams.redact.sanitizer import Sanitizer
 
@@ -57,6 +57,10 @@ _DAMAGED = "A stored payload is damaged. Restore the data from a backup."
 _compressors: list[zstandard.ZstdCompressor] = []
 _decompressors: list[zstandard.ZstdDecompressor] = []
 _vaults: WeakSet["Vault"] = WeakSet()
+
+
+#: The most that the cipher takes at once.
+MOST_SEALED_BYTES = 2**31 - 1
 
 
 def generate_seal_key() -> str:
@@ -99,7 +103,10 @@ def opened_size(payload: bytes) -> int:
 class Vault:
     """Seals and opens one app's payloads. Threads may share it."""
 
-    def __init__(self, data_key: bytes, sanitizer: Sanitizer) -> None:
+    def __init__(self, data_key: bytes, sanitizer: Sanitizer, has_history: bool = False) -> None:
+        scale = WITH_HISTORY if has_history else 1
+        #: The app's limits, in bytes before compression.
+        self.payload_limit, self.state_limit = scale * PAYLOAD_BYTES, scale * STATE_BYTES
         self.sanitizer = sanitizer
         self._cipher = lru_cache(1024)(partial(_payload_cipher, data_key))
         self._hash = hashlib.blake2b(key=_derive(data_key, b"", b"digest"), digest_size=16)
@@ -107,11 +114,11 @@ class Vault:
         self._nonces: list[int] = []
         _vaults.add(self)
 
-    def seal(self, plain: Any, what: str, limit: int = PAYLOAD_BYTES) -> bytes:
+    def seal(self, plain: Any, what: str, limit: int = 0) -> bytes:
         """The payload for a value. The limit is on its size before compression."""
         packed = pack(plain)
-        if len(packed) > limit:
-            check_size(what, len(packed), limit)
+        if len(packed) > (limit or self.payload_limit):
+            check_size(what, len(packed), limit or self.payload_limit)
         return self.seal_packed(packed)
 
     def open(self, payload: bytes) -> Any:
@@ -182,7 +189,7 @@ class Vault:
 
     def check_size(self, plain: Any, what: str) -> None:
         """Raise `LimitExceeded` if a value is over the limit on a payload, without sealing it."""
-        check_size(what, len(pack(plain)))
+        check_size(what, len(pack(plain)), self.payload_limit)
 
     def digest(self, plain: Any) -> bytes:
         """16 bytes that identify a value. Keyed, so that a stored digest confirms no guess."""

@@ -13,7 +13,8 @@ from perdure_actors.model.definitions import Registry, Target
 from perdure_actors.model.messages import message_command, refusal, run_id_for
 from perdure_actors.model.status import Event, Status
 from perdure_streams.codec.codec import Codec
-from perdure_streams.errors import Unavailable
+from perdure_streams.errors import Unavailable, Unreadable
+from perdure_streams.history import values
 from perdure_streams.history.mover import settle
 from perdure_streams.protocol import commands
 from perdure_streams.protocol.commands import Command
@@ -24,6 +25,7 @@ from perdure_streams.protocol.constants import (
     RETRY_WATCH,
 )
 from perdure_streams.protocol.ids import home_of_address, random_id
+from perdure_streams.protocol.references import is_reference
 from perdure_streams.store.operations import commanding, reading
 from perdure_streams.store.store import Notification, Store
 
@@ -126,6 +128,8 @@ class Client:
     async def _post(self, run_id: str, command: Command) -> None:
         store = self.store
         partition = store.partition_of(run_id)
+        if values.is_large(store, command):
+            command = await values.upload_command(store, command)
         # The server says "closing" for a second at most.
         while (reply := await commanding.execute(store, partition, command)) == b"closing":
             await asyncio.sleep(CLOSING_PAUSE_SECONDS)
@@ -135,6 +139,8 @@ class Client:
     async def _outcome(self, run_id: str, command: Command, codec: Codec) -> Any:
         store = self.store
         partition, patient = store.partition_of(run_id), False
+        if values.is_large(store, command):
+            command = await values.upload_command(store, command)
         while True:
             watch = _Watch(command, patient)
             watches = self._watches.setdefault(run_id, [])
@@ -151,6 +157,9 @@ class Client:
             if reply != _AGAIN:
                 break
             command, patient = commands.watch(run_id, self._reply), True
+        if type(reply) is list and is_reference(reply[1]):
+            outcome = await values.resolved(store, reply[1])
+            reply = [reply[0], outcome] if outcome else await self._without_its_outcome(run_id)
         if type(reply) is list and reply[0] == _DONE:
             return codec.load(store.vault.open(reply[1]), f"the result of the run {run_id}")
         raise self._error(run_id, reply)
@@ -172,6 +181,14 @@ class Client:
         # Without its result, it has been deleted meanwhile.
         gone = record.phase == PHASE_DONE and not outcome
         return REFUSED_MISSING.encode() if gone else [record.phase.encode(), outcome]
+
+    async def _without_its_outcome(self, run_id: str) -> bytes:
+        """The run's outcome is a large value that is not there, most likely as it is deleted."""
+        if await reading.run_record(self.store, run_id) is None:
+            return REFUSED_MISSING.encode()
+        raise Unreadable(
+            f"The history store lacks the outcome of the run {run_id}. Restore it from a backup."
+        )
 
     def _error(self, run_id: str, reply: Any) -> BaseException:
         status, detail = reply if type(reply) is list else reply.partition(b" ")[::2]

@@ -10,8 +10,8 @@ from perdure_streams.codec.flatten import clone
 from perdure_streams.errors import Unreadable
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry, Patch, damaged
-from perdure_streams.protocol.limits import MIB, STATE_BYTES
-from perdure_streams.vault import Vault, is_sealed, opened_size
+from perdure_streams.protocol.limits import MIB
+from perdure_streams.vault import MOST_SEALED_BYTES, Vault, is_sealed, opened_size
 
 MAILBOX_ENTRIES = 1024
 MAILBOX_BYTES = 16 * MIB
@@ -257,7 +257,7 @@ class ActorLog:
             records,
             list(stretches),
         ]
-        payload = self._vault.seal(content, "An actor's snapshot", 4 * STATE_BYTES)
+        payload = self._vault.seal(content, "An actor's snapshot", MOST_SEALED_BYTES)
         self._weight, self.snapshot_size = 0, opened_size(payload)
         return payload
 

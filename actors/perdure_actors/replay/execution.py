@@ -20,6 +20,7 @@ from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commits import Commit
 from perdure_streams.protocol.constants import PHASE_CANCELLED, PHASE_DONE, PHASE_FAILED
 from perdure_streams.protocol.entries import Entry
+from perdure_streams.protocol.limits import PAYLOAD_BYTES
 from perdure_streams.vault import Vault
 
 _FOREIGN_LOOP = ("attached to a different loop", "is bound to a different event loop")
@@ -27,7 +28,8 @@ _FOREIGN_LOOP = ("attached to a different loop", "is bound to a different event 
 
 def sealed_failure(vault: Vault, error: BaseException) -> bytes:
     try:
-        return vault.seal(dump_exception(error), f"The exception {type(error).__name__}")
+        what = f"The exception {type(error).__name__}"
+        return vault.seal(dump_exception(error), what, PAYLOAD_BYTES)
     except LimitExceeded as refusal:
         return vault.seal(dump_exception(refusal), "An exception")
 

@@ -52,7 +52,7 @@ class LiveState:
         self, kind: ActorType, key: str, vault: Vault, state: dict[str, Any], version: int
     ) -> None:
         self.kind, self._key, self._vault = kind, key, vault
-        self._tracker = Tracker(kind.cls, upgraded(kind, state, version))
+        self._tracker = Tracker(kind.cls, upgraded(kind, state, version), vault.state_limit)
         self._what = f"The state of {kind.name}"
         #: Whether the stream folds to something other than the baseline, so no patch would fit.
         self.adrift = version not in (0, kind.version)
@@ -92,5 +92,6 @@ class LiveState:
 
     def _seal(self, change: Any) -> Patch:
         whole, self.adrift = self.adrift, False
-        payload = self._vault.seal(self.stored if whole else change, self._what, 2 * STATE_BYTES)
+        limit = 2 * self._vault.state_limit
+        payload = self._vault.seal(self.stored if whole else change, self._what, limit)
         return [self.kind.version, whole, payload]

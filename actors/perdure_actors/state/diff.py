@@ -37,7 +37,7 @@ class Field(Protocol):
     #: The bytes that the baseline takes when packed.
     size: int
 
-    def compare(self, live: Any, patch: Patch) -> tuple[int, Any] | None:
+    def compare(self, live: Any, patch: Patch, limit: int) -> tuple[int, Any] | None:
         """Adds to the patch. If the field was touched, returns its new size and a move."""
 
     def advance(self, move: Any, settle: bool) -> Any:
@@ -58,7 +58,7 @@ class WholeField:
         self._layout = layout
         self.advance((value, b"" if plain is ABSENT else pack(plain)), True)
 
-    def compare(self, live: Any, patch: Patch) -> tuple[int, Any] | None:
+    def compare(self, live: Any, patch: Patch, limit: int) -> tuple[int, Any] | None:
         if live is self._value and not (self._watch and self._watch.touched()):
             return None
         layout = self._layout
@@ -132,7 +132,8 @@ def _append(blocks: list[_Block], items: list[_Item]) -> None:
 class _Scan:
     """One pass of a live list or dict along its baseline."""
 
-    def __init__(self, layout: Layout, live: Any, blocks: list[_Block]) -> None:
+    def __init__(self, layout: Layout, live: Any, blocks: list[_Block], limit: int) -> None:
+        self._limit = limit
         self.layout, self.blocks = layout, blocks
         self.keyed = layout.container is dict
         self.keys = tuple(live) if self.keyed else ()
@@ -241,8 +242,8 @@ class _Scan:
         size = _size(self.keyed, plain_key, plain)
         # Checked after each item: many references to one large item could fill memory first.
         self._copied += size
-        if self._copied > STATE_BYTES:
-            check_size(f"The start of {self.layout.what}", self._copied, STATE_BYTES)
+        if self._copied > self._limit:
+            check_size(f"The start of {self.layout.what}", self._copied, self._limit)
         return _Item(key, value, plain_key, plain, size)
 
 
@@ -269,7 +270,7 @@ class ItemsField:
             _append(self._blocks, items)
         self.size = sum(block.size for block in self._blocks)
 
-    def compare(self, live: Any, patch: Patch) -> tuple[int, Any] | None:
+    def compare(self, live: Any, patch: Patch, limit: int) -> tuple[int, Any] | None:
         layout = self._layout
         if type(live) is not layout.container:
             wanted = "dict" if layout.keys else "list"
@@ -277,7 +278,7 @@ class ItemsField:
                 f"Cannot store {layout.what}: it holds a {type(live).__qualname__}, but is "
                 f"annotated as a {wanted}. Convert the value, or change the annotation."
             )
-        scan = _Scan(layout, live, self._blocks)
+        scan = _Scan(layout, live, self._blocks, limit)
         scan.follow()
         tail = scan.tail()
         if self._stored and live is self._own and not scan.revised and not tail:

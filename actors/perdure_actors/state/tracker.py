@@ -11,7 +11,7 @@ from perdure_streams.codec.codec import changed, explain
 from perdure_streams.codec.compare import difference
 from perdure_streams.codec.flatten import clone
 from perdure_streams.errors import LimitExceeded, Unreadable, Unstorable
-from perdure_streams.protocol import limits
+from perdure_streams.protocol.limits import STATE_BYTES, check_size
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -47,8 +47,8 @@ class Tracker(Generic[M]):
 
     instance: M
 
-    def __init__(self, cls: type[M], stored: dict[str, Any]) -> None:
-        self._cls = cls
+    def __init__(self, cls: type[M], stored: dict[str, Any], limit: int = STATE_BYTES) -> None:
+        self._cls, self._limit = cls, limit
         self._stored = stored
         layout = layout_of(cls)
         self._layouts, self._has_rules = layout.fields, layout.has_rules
@@ -112,14 +112,14 @@ class Tracker(Generic[M]):
                     f"Cannot store the state of {self._cls.__name__}: its field {name} was "
                     "deleted. Assign it an empty value instead."
                 )
-            change = field.compare(live[name], patch)
+            change = field.compare(live[name], patch, self._limit)
             if change is None:
                 size += field.size
             else:
                 size += change[0]
                 moves.append((name, field, change[1]))
-        if size > limits.STATE_BYTES and patch:
-            limits.check_size(f"The state of {self._cls.__name__}", size, limits.STATE_BYTES)
+        if size > self._limit and patch:
+            check_size(f"The state of {self._cls.__name__}", size, self._limit)
         return moves
 
     def _reload(self, patch: Patch) -> M:

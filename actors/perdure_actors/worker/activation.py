@@ -203,9 +203,9 @@ class Activation(Owner):
 
     def stalled(self) -> None:
         """Its slot goes to actors that are wholly in Redis, and its lease is not worth a wait."""
-        if self.dispatcher.execution is None and not self.attempts.running:
+        if not self.attempts.running and not self.attempts.starting:
             self.slot.leave()
-            if self.worker.draining:
+            if self.worker.draining and not self.committer.loaded and not self.committer.closing:
                 self.release(again=True)
 
     def damaged(self, error: Unreadable) -> None:

@@ -7,12 +7,20 @@ from operator import attrgetter
 from typing import Any
 
 from perdure_actors.replay.actor_log import ActorLog
-from perdure_streams.errors import HistoryUnavailable, LimitExceeded, PerdureError, Unreadable
+from perdure_streams.errors import (
+    HistoryUnavailable,
+    LimitExceeded,
+    PerdureError,
+    Unavailable,
+    Unreadable,
+)
+from perdure_streams.history import values
 from perdure_streams.process import clock
 from perdure_streams.protocol.commands import Arg
 from perdure_streams.protocol.commits import Commit
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.protocol.limits import MIB
+from perdure_streams.protocol.references import is_reference
 from perdure_streams.store.operations import reading
 from perdure_streams.store.operations.fleet import Lease
 from perdure_streams.store.operations.reading import Loaded, Page
@@ -58,10 +66,32 @@ class Committer:
     """It has one commit in flight, and what is written meanwhile is the next."""
 
     __slots__ = (
-        "_bulk", "_doubt", "_fence", "_final", "_final_seen", "_flying", "_owner", "_partition",
-        "_queued", "_refilling", "_started", "_store", "_top", "_waiters", "actor_log", "address",
-        "answered_to", "batcher", "building", "closing", "commit", "confirmed", "incarnation",
-        "loaded", "over",
+        "_bulk",
+        "_doubt",
+        "_fence",
+        "_fetching",
+        "_final",
+        "_final_seen",
+        "_flying",
+        "_owner",
+        "_partition",
+        "_queued",
+        "_refilling",
+        "_started",
+        "_store",
+        "_top",
+        "_waiters",
+        "actor_log",
+        "address",
+        "answered_to",
+        "batcher",
+        "building",
+        "closing",
+        "commit",
+        "confirmed",
+        "incarnation",
+        "loaded",
+        "over",
     )  # fmt: skip
 
     patient = True
@@ -83,6 +113,8 @@ class Committer:
         self._top = 0
         self._flying: Commit | None = None
         self._queued = self._refilling = self._doubt = self._started = self._bulk = False
+        #: Whether it is reading entries that have large values.
+        self._fetching = False
         self._final: Commit | None = None
         self._final_seen = 0
         self._waiters: list[asyncio.Future[None]] = []
@@ -93,7 +125,10 @@ class Committer:
             return
         try:
             incarnation, base, snapshot, page, _ = Loaded.of(loaded)
-            self._begin(incarnation, ActorLog(self._store.vault, base, snapshot), page)
+            if is_reference(snapshot) or values.has_references(page.entries):
+                self._store.spawn(self._load)
+            else:
+                self._begin(incarnation, ActorLog(self._store.vault, base, snapshot), page)
         except Unreadable as error:
             self._owner.damaged(error)
         except Exception as error:
@@ -134,9 +169,12 @@ class Committer:
                 await read()
                 return
             except HistoryUnavailable as error:
-                self._store.complain(str(error))
-                self._owner.stalled()
-                await asyncio.sleep(reading.OUTAGE_PAUSE_SECONDS)
+                await self._stall(error)
+
+    async def _stall(self, error: Unavailable) -> None:
+        self._store.complain(str(error))
+        self._owner.stalled()
+        await asyncio.sleep(reading.OUTAGE_PAUSE_SECONDS)
 
     def _begin(self, incarnation: str, actor_log: ActorLog, page: Page) -> None:
         self.incarnation, self.actor_log, self._started = incarnation, actor_log, True
@@ -159,16 +197,36 @@ class Committer:
         if (
             commit.entries
             or commit.effects
-            or (self._started and (self._doubt or self.actor_log.seen < self._top))
+            or (
+                self._started
+                and (self._doubt or (self.actor_log.seen < self._top and not self._fetching))
+            )
         ):
             self._submit(commit)
 
     def _submit(self, commit: Commit) -> None:
         self._queued, self._bulk = True, commit.size >= BULK_BYTES
-        if self._bulk:
-            self._store.submit(self._partition, self, bulk=True)
-        else:
+        if not self._bulk:
             self.batcher.submit(self)
+        elif self._lacks_references(commit):
+            self._store.spawn(self._upload)
+        else:
+            self._store.submit(self._partition, self, bulk=True)
+
+    def _lacks_references(self, commit: Commit) -> bool:
+        return self._store.history.in_use and not self.over and bool(commit.to_upload())
+
+    async def _upload(self) -> None:
+        """It counts as queued meanwhile, and may grow."""
+        while not self.over:
+            try:
+                await values.upload_commit(self._store, self.address, self._final or self.commit)
+                self._store.submit(self._partition, self, bulk=True)
+                return
+            except Unavailable as error:
+                await self._stall(error)
+            except PerdureError as error:
+                self.failed(error)
 
     def check(self) -> None:
         """Find out whether the lease still holds, and what is new."""
@@ -200,7 +258,8 @@ class Committer:
         # With replicas, a notification may show an entry that is not durable yet.
         if self._started and entry.seq <= self.actor_log.seen:
             return
-        if self.loaded and entry.seq == self.actor_log.seen + 1 and not self.batcher.replicas:
+        is_next = self.loaded and entry.seq == self.actor_log.seen + 1
+        if is_next and not self.batcher.replicas and not is_reference(entry.payload):
             if incarnation == self.incarnation:
                 self._ingest(entry.seq, entry.seq, [entry])
         elif self._flying is not None and self.loaded and not self.batcher.replicas:
@@ -211,7 +270,8 @@ class Committer:
     # As an operation of the batcher.
 
     def write(self, into: list[Arg]) -> int | None:
-        if not self._bulk and (commit := self._final or self.commit).size >= BULK_BYTES:
+        commit = self._final or self.commit
+        if commit.size >= BULK_BYTES and (not self._bulk or self._lacks_references(commit)):
             self._submit(commit)  # it has grown while it was queued
             return None
         self._queued = self._doubt = False
@@ -264,7 +324,10 @@ class Committer:
             else:
                 through, top, others, skips_mail, _ = Page.of(reply[1])
                 entries = others + [entry for entry in own if entry.seq <= through]
-                self._ingest(through, top, sorted(entries, key=_by_seq), skips_mail)
+                if not values.has_references(others):
+                    self._ingest(through, top, sorted(entries, key=_by_seq), skips_mail)
+                else:
+                    self._fetch_up_to(top)
         except Unreadable as error:
             self._owner.damaged(error)
         if self._waiters:
@@ -272,6 +335,22 @@ class Committer:
             for waiter in waiters:
                 if not waiter.done():
                     waiter.set_result(None)
+
+    def _fetch_up_to(self, top: int) -> None:
+        self._top = max(self._top, top)
+        if not self._fetching:
+            self._fetching = True
+            self._store.spawn(self._read_on, self._read_large_values)
+        self._owner.wake()
+
+    async def _read_large_values(self) -> None:
+        after = self.actor_log.seen
+        page = await reading.scan(self._store, self.address, self.incarnation, after, patient=True)
+        self._fetching = False
+        if page is None:
+            self._end(True)
+        else:
+            self._ingest(page.through, page.top, page.entries, page.skips_mail)
 
     def failed(self, error: PerdureError) -> None:
         commit, self._flying, self._queued = self._flying, None, False
@@ -316,11 +395,11 @@ class Committer:
         """Call this while it has unread mail."""
         if not self._refilling and self.actor_log.mailbox_is_low:
             self._refilling = True
-            self._store.spawn(self._refill)
+            self._store.spawn(self._read_on, self._read_mail)
 
-    async def _refill(self) -> None:
+    async def _read_on(self, read: Callable[[], Awaitable[None]]) -> None:
         try:
-            await self.patiently(self._read_mail)
+            await self.patiently(read)
         except Unreadable as error:
             if not self.closing:
                 self._owner.damaged(error)

@@ -1,6 +1,6 @@
 """One app's rows in the history store. Every method blocks, and threads may share the object."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ from sqlalchemy import Connection, bindparam, delete, insert, inspect, select, u
 from sqlalchemy.exc import SQLAlchemyError
 
 from perdure_streams.errors import HistoryUnavailable, MustRestart
-from perdure_streams.history import engines, writing
-from perdure_streams.history.rows import Mark, MovedRun, Segment, Turn, Written, key_of
+from perdure_streams.history import engines, holding, writing
+from perdure_streams.history.rows import Loan, Mark, MovedRun, Segment, Turn, Written, key_of
 from perdure_streams.history.tables import apps, metadata, runs, segments, snapshots, turns
 from perdure_streams.protocol.entries import FORMAT
 from perdure_streams.protocol.ids import random_id
@@ -179,11 +179,34 @@ class Database:
             row = connection.execute(_SNAPSHOT, place).first()
         return row.data if row and (row.incarnation, row.base) == (incarnation, base) else b""
 
+    def part_of_value(self, value: str, part: int) -> bytes:
+        with self.reading(Mark(0, 0)) as connection:
+            return holding.read_part(connection, self.attached.number, value, part)
+
     # Writing.
 
-    def write(self, turn: Turn) -> Written | None:
-        """Do a turn's work, durably. None if a later turn has been written, which voids this."""
-        work = writing.Work(self.attached.number, self.vault, turn)
+    @contextmanager
+    def _outside_a_turn(self) -> Iterator[Connection]:
+        """For large values, whose ids are never used again, so that no late write can do harm."""
+        with self._explained(), self.engine.begin() as connection:
+            engines.begin_writing(connection)
+            self._check(connection, Mark(0, 0))
+            yield connection
+
+    def add_part_of_value(self, value: str, part: int, data: bytes) -> None:
+        with self._outside_a_turn() as connection:
+            holding.add_part(connection, self.attached.number, value, part, data)
+
+    def take_back(self, loans: Collection[Loan]) -> None:
+        with self._outside_a_turn() as connection:
+            holding.take_back(connection, self.attached.number, loans)
+
+    def write(self, turn: Turn, loans: Collection[Loan] = ()) -> Written | None:
+        """Do a turn's work, durably. None if a later turn has been written, which voids this.
+
+        The values of these `loans` are handed over to the runs that have them.
+        """
+        work = writing.Work(self.attached.number, self.vault, turn, loans)
         with self._explained():
             with self.engine.begin() as connection:
                 engines.begin_writing(connection)

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from perdure_streams.errors import MustRestart, PerdureError
 from perdure_streams.history.restoring import restore_wanted
-from perdure_streams.history.rows import Turn
+from perdure_streams.history.rows import Loan, Turn, Written
 from perdure_streams.protocol.constants import MOST_WORDS, RUN_UNDER_CEILING
-from perdure_streams.store.operations import moving, stats
+from perdure_streams.store.operations import moving, reading, stats
 from perdure_streams.store.store import Notification, Store
 
 # How often a partition is looked at: this many times in `hot`, within these bounds.
@@ -32,7 +32,7 @@ async def take_turn(store: Store, partition: int, quiet_ms: int) -> bool | None:
         await moving.give_up_turn(store, turn)
         return turn.more
     try:
-        written = await store.history.call(lambda database: database.write(turn))
+        written = await _write(store, turn)
     except PerdureError:
         await moving.give_up_turn(store, turn)
         raise
@@ -43,6 +43,25 @@ async def take_turn(store: Store, partition: int, quiet_ms: int) -> bool | None:
     for at in range(0, len(written.to_erase), MOST_WORDS):
         await moving.erase_filed(store, partition, written.to_erase[at : at + MOST_WORDS])
     return turn.more or bool(written.to_erase)
+
+
+async def _write(store: Store, turn: Turn) -> Written | None:
+    loans = await _standing(store, turn.loans)
+    written = await store.history.call(lambda database: database.write(turn, loans))
+    # A borrower that was deleted meanwhile may have had its values freed before it got this one.
+    if loans and (lapsed := loans - await _standing(store, turn.loans)):
+        await store.history.call(lambda database: database.take_back(lapsed))
+    return written
+
+
+async def _standing(store: Store, loans: set[Loan]) -> set[Loan]:
+    """Those whose borrowers have the value or are about to, each with the borrower's full name."""
+    records = await asyncio.gather(*(reading.run_record(store, run) for _, run in loans))
+    return {
+        (value, f"{record.created} {run}")
+        for (value, run), record in zip(loans, records, strict=True)
+        if record and (record.holds or not record.finished)
+    }
 
 
 async def _staying(store: Store, turn: Turn) -> list[str]:

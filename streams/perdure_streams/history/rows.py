@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 import msgpack
 
 from perdure_streams.errors import Unreadable
-from perdure_streams.protocol.constants import FIELD_KIND, FIELD_PAYLOAD, FIELD_RUN
+from perdure_streams.protocol.constants import FIELD_KIND, FIELD_PAYLOAD, FIELD_RUN, ORDER_RELEASE
 from perdure_streams.protocol.entries import End, Entry, State, decode_range
 from perdure_streams.store.admin.records import unpack_record
-from perdure_streams.vault import Vault, is_sealed
+from perdure_streams.vault import MOST_SEALED_BYTES, Vault, is_sealed
 
-# What is sealed here has passed the limits on its parts already.
-_ANY_SIZE = 2**31 - 1
 DAY = 86_400_000_000  # in microseconds
+
+#: A large value's id, and a run that has been given it as another run's outcome. To the database
+#: the run is named as `holder_name` in values.lua names it, and elsewhere by its id.
+Loan = tuple[str, str]
 
 
 class Mark(NamedTuple):
@@ -52,7 +54,7 @@ class Segment:
 
     def seal(self, vault: Vault) -> bytes:
         parts = [self.address, self.incarnation, self.first, self.last, self.time, self.packed]
-        return vault.seal(parts, "A segment", _ANY_SIZE)
+        return vault.seal(parts, "A segment", MOST_SEALED_BYTES)
 
     @classmethod
     def open(cls, vault: Vault, sealed: bytes, address: str) -> "Segment":
@@ -115,7 +117,7 @@ class MovedRun:
 
     def seal(self, vault: Vault) -> bytes:
         parts = [self.id, self.record, self.failure, self.pinned, self.adoptions, self.task]
-        return vault.seal(parts, "A run's record", _ANY_SIZE)
+        return vault.seal(parts, "A run's record", MOST_SEALED_BYTES)
 
     @classmethod
     def open(cls, vault: Vault, sealed: bytes, run_id: str) -> "MovedRun":
@@ -168,6 +170,12 @@ class Turn(NamedTuple):
     runs: list[MovedRun]
     #: What the script needs to end the turn.
     plan: bytes
+
+    @property
+    def loans(self) -> set[Loan]:
+        """Those that were made by the runs that it deletes."""
+        lists = (order.arguments for order in self.orders if order.kind == ORDER_RELEASE)
+        return {(value, run) for (loans,) in lists for value, run in loans}
 
 
 class Written(NamedTuple):

@@ -66,6 +66,29 @@ snapshots = Table(
     Column("data", LargeBinary, nullable=False),
 )
 
+values = Table(
+    "perdure_values",
+    metadata,
+    Column("app", Integer, primary_key=True),
+    Column("id", Text, primary_key=True),
+    Column("part", Integer, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+# A large value is kept while it has a row here.
+holders = Table(
+    "perdure_holders",
+    metadata,
+    Column("app", Integer, primary_key=True),
+    Column("id", Text, primary_key=True),
+    Column("holder", LargeBinary, primary_key=True),  # a run, or an actor for its state
+    # The stream and the entry that refer to it, if trimming that entry frees it.
+    Column("actor", LargeBinary),
+    Column("seq", BigInteger),
+    Index("perdure_holders_by_holder", "app", "holder"),
+    Index("perdure_holders_by_actor", "app", "actor", "seq"),
+)
+
 # Add and remove its rows only through run_rows.py, which keeps the next two tables in step.
 runs = Table(
     "perdure_runs",

@@ -1,14 +1,15 @@
 """The statements of one turn: first its orders, and then what it moves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, bindparam, delete, insert, select, update
 
-from perdure_streams.history.rows import Order, Segment, Turn, Written, key_of
+from perdure_streams.history import holding
+from perdure_streams.history.rows import Loan, Order, Segment, Turn, Written, key_of
 from perdure_streams.history.run_rows import RunRows
-from perdure_streams.history.tables import run_columns, runs, segments, snapshots
+from perdure_streams.history.tables import holders, run_columns, runs, segments, snapshots
 from perdure_streams.protocol import constants
 from perdure_streams.vault import Vault
 
@@ -19,8 +20,8 @@ ERASE_PAGE = 256
 class Work:
     """It seals the rows when it is made, so that the transaction is short."""
 
-    def __init__(self, app: int, vault: Vault, turn: Turn) -> None:
-        self._app, self._vault, self._turn = app, vault, turn
+    def __init__(self, app: int, vault: Vault, turn: Turn, loans: Collection[Loan]) -> None:
+        self._app, self._vault, self._turn, self._loans = app, vault, turn, loans
         self._runs: list[dict[str, Any]] = [
             run_columns(run)
             | {"app": app, "partition": turn.mark.partition, "data": run.seal(vault)}
@@ -67,6 +68,7 @@ class Work:
     def _carry_out(self, connection: Connection, run_rows: RunRows, orders: list[Order]) -> Written:
         of_runs = [order for order in orders if order.kind == constants.ORDER_RUN]
         run_rows.remove([key_of(order.subject) for order in of_runs])
+        self._hold_and_release(connection, orders)
         written, streams = Written([], []), []
         for order in orders:
             if order.kind == constants.ORDER_MESSAGE:
@@ -74,17 +76,28 @@ class Work:
             elif order.kind == constants.ORDER_TRIM:
                 self._trim(connection, order.subject, *order.arguments)
             elif order.kind == constants.ORDER_STREAM:
-                streams.append(key_of(order.subject))
+                streams.append(order.subject)
             elif order.kind == constants.ORDER_ACTOR:
                 left = select(runs.c.id).filter_by(app=self._app, actor=key_of(order.subject))
                 if ids := connection.execute(left.limit(ERASE_PAGE)).scalars().all():
                     written.to_erase.extend(run_id.decode() for run_id in ids)
                     continue
-                streams.append(key_of(order.subject))
+                streams.append(order.subject)
             written.done.append(order)
-        self._delete(connection, segments, "actor", streams)
-        self._delete(connection, snapshots, "actor", streams)
+        for table in (segments, snapshots):
+            self._delete(connection, table, "actor", [*map(key_of, streams)])
         return written
+
+    def _hold_and_release(self, connection: Connection, orders: list[Order]) -> None:
+        for order in orders:
+            if order.kind == constants.ORDER_CLAIM:
+                holding.claim(connection, self._app, order.subject, *order.arguments)
+        holding.hand_over(connection, self._app, self._loans)
+        for order in orders:
+            if order.kind == constants.ORDER_VALUE:
+                holding.release(connection, self._app, holders.c.id == order.subject)
+            elif order.kind == constants.ORDER_RELEASE:
+                holding.release(connection, self._app, holders.c.holder == key_of(order.subject))
 
     def _of(self, table: Table, address: str) -> ColumnElement[bool]:
         return (table.c.app == self._app) & (table.c.actor == key_of(address))
@@ -96,6 +109,8 @@ class Work:
         connection.execute(
             delete(snapshots).where(self._of(snapshots, address), snapshots.c.base < through)
         )
+        trimmed = (holders.c.actor == key_of(address)) & (holders.c.seq <= through)
+        holding.release(connection, self._app, trimmed)
         self._edit(connection, address, through, through, partial(Segment.trim, through=through))
 
     def _blank(self, connection: Connection, run: str, address: str, stretches: list[int]) -> None:

@@ -4,7 +4,7 @@ A command is a flat tuple of an op, the run it is for, a reply address, and the 
 arguments. Clients and handlers post the same commands, and commands.lua carries them out.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgpack
 
@@ -100,10 +100,10 @@ def answer(reply: str, payload: bytes) -> Command:
     return ("reply", reply_run(reply), NO_REPLY, reply, constants.PHASE_DONE, payload)
 
 
-def size(command: Command) -> int:
-    """That of its payload, if it has one."""
+def payload_of(command: Sequence[Arg]) -> bytes:
+    """Empty if it has none."""
     payload = command[5] if command[0] == "send" else command[-1]
-    return len(payload) if type(payload) is bytes else 0
+    return payload if type(payload) is bytes else b""
 
 
 def oversized(encoded: bytes) -> Command:

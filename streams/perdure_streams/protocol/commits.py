@@ -1,6 +1,8 @@
 """What an owner writes at once: entries, and the effects that the script gives them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from typing import Any
 
 from perdure_streams.protocol import commands
 from perdure_streams.protocol.commands import Arg, Command
@@ -11,8 +13,11 @@ from perdure_streams.protocol.constants import (
     FINALIZER_COMMAND,
     FINALIZER_VOLATILE,
     MOST_WORDS,
+    PHASE_DONE,
 )
-from perdure_streams.protocol.entries import Ask, Entry
+from perdure_streams.protocol.entries import Ask, End, Entry, Event, State, patch_of
+from perdure_streams.protocol.limits import LARGE_VALUE_BYTES
+from perdure_streams.protocol.references import value_id
 
 
 def _finalizer_field(key: str, volatile: bool) -> str:
@@ -25,12 +30,14 @@ class Commit:
     Each method that adds an effect is the typed stub of a Lua function in the table `effects`.
     """
 
-    __slots__ = ("effects", "entries", "late", "size")
+    __slots__ = ("effects", "entries", "late", "references", "size")
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.effects: list[Arg] = []
         self.size = 0
+        #: By the `id` of each large payload that has been uploaded: it, and what is sent for it.
+        self.references: dict[int, tuple[bytes, bytes]] | None = None
         #: Called just before it is sent, when the entries of all earlier commits have numbers.
         self.late: tuple[Callable[[], None], ...] = ()
 
@@ -41,11 +48,16 @@ class Commit:
         """Returns the entry's position in the commit."""
         self.entries.append(entry)
         self.size += len(entry.payload)
+        if (type(entry) is End or type(entry) is State) and entry.patch:
+            self.size += len(entry.patch[2])
         return len(self.entries) - 1
 
     def write(self, into: list[Arg], address: str, fence: bytes, seen: int) -> None:
         if self.late:
             self._complete()
+        if self.references:
+            self._with_references(self.references).write(into, address, fence, seen)
+            return
         count = len(self.entries)
         words = COMMIT_WORDS + ENTRY_WORDS * count + len(self.effects)
         into += ("commit", words, address, fence, seen, count)
@@ -59,6 +71,50 @@ class Commit:
             complete()
         self.effects += effects  # since a release must stay last
 
+    def _each_effect(self) -> Iterator[list[Arg]]:
+        """Its name, the count of its arguments, and those."""
+        effects, at = self.effects, 0
+        while at < len(effects):
+            stop = at + 2 + int(effects[at + 1])
+            yield effects[at:stop]
+            at = stop
+
+    def to_upload(self) -> list[tuple[bytes, str | None]]:
+        """The large payloads that have no reference yet, each with its run or with None.
+
+        Exceptions and tagged events stay in Redis, where a run's status is read from.
+        """
+        parts: list[tuple[Any, Any]] = [
+            (entry.payload, entry.run)
+            for entry in self.entries
+            if not (type(entry) is End and entry.name != PHASE_DONE)
+            and not (type(entry) is Event and entry.tag)
+        ]
+        parts += ((patch[2], None) for patch in map(patch_of, self.entries) if patch)
+        for name, _, *words in self._each_effect():
+            if name == "post":
+                parts.append((commands.payload_of(words), words[1]))
+            elif name == "snapshot":
+                parts.append((words[1], None))
+        done = self.references or {}
+        return [p for p in parts if len(p[0]) >= LARGE_VALUE_BYTES and id(p[0]) not in done]
+
+    def _with_references(self, references: dict[int, tuple[bytes, bytes]]) -> "Commit":
+        """What is sent. The entries of this one keep their payloads, for the owner to read."""
+
+        def sent(word: Any) -> Any:
+            return references[id(word)][1] if id(word) in references else word
+
+        commit = Commit()
+        for position, entry in enumerate(self.entries):
+            commit.entries.append(twin := copy(entry))
+            twin.payload = sent(entry.payload)
+            if isinstance(twin, End | State) and twin.patch and id(twin.patch[2]) in references:
+                twin.patch = [*map(sent, twin.patch)]
+                commit._add("claim_patch", value_id(twin.patch[2]), position)
+        commit.effects += map(sent, self.effects)
+        return commit
+
     def largest_part(self) -> tuple[int, str | None]:
         """Its size, and the run that it belongs to. A snapshot belongs to none."""
         parts: list[tuple[int, str | None]] = [
@@ -68,12 +124,9 @@ class Commit:
         sender = next(
             (entry.run for entry in reversed(self.entries) if isinstance(entry, Ask)), None
         )
-        effects, at = self.effects, 0
-        while at < len(effects):
-            name, stop = effects[at], at + 2 + int(effects[at + 1])
-            size = sum(len(word) for word in effects[at:stop] if type(word) is bytes)
+        for name, *words in self._each_effect():
+            size = sum(len(word) for word in words if type(word) is bytes)
             parts.append((size, None if name == "snapshot" else sender))
-            at = stop
         return max(parts, key=lambda part: part[0])
 
     def _add(self, name: str, *args: Arg) -> None:
@@ -120,7 +173,7 @@ class Commit:
         self._add("disarm", run, key)
 
     def post(self, command: Command) -> None:
-        self.size += commands.size(command)
+        self.size += len(commands.payload_of(command))
         self._add("post", *command)
 
     def adopt(self, run: str, child: str) -> None:

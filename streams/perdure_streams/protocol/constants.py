@@ -130,6 +130,8 @@ TIMER_DELAY: Final = "d"  # puts a delayed run in its actor's mailbox
 TIMER_DROP_RESULT: Final = "x"  # deletes a finished run of a system actor
 TIMER_USAGE: Final = "u"  # passes a checkpoint's usage on to its parent
 TIMER_PURGE: Final = "p"  # erases the next page of a deleted actor
+TIMER_VALUE: Final = "v"  # sets the next one, for a large value that no entry refers to yet
+TIMER_DROP_VALUE: Final = "V"  # has that value deleted
 TIMER_REQUEUE: Final = "w"  # makes an actor ready; only format 1 set these
 
 # The first character of a member of `quiet`, and what may move to the history store.
@@ -143,3 +145,12 @@ ORDER_STREAM: Final = "s"  # an actor's entries and snapshot
 ORDER_ACTOR: Final = "a"  # the same, once each of the actor's runs has been erased
 ORDER_MESSAGE: Final = "m"  # one message's entries, but for its changes of state
 ORDER_TRIM: Final = "t"  # an actor's entries up to a number
+ORDER_VALUE: Final = "v"  # a large value
+ORDER_RELEASE: Final = "f"  # the large values that only one run or actor holds
+ORDER_CLAIM: Final = "c"  # nothing: it notes who holds a large value
+
+# What stands in Redis for a large value: this byte, the value's id in hexadecimal, its size, and
+# the end of its tag.
+REFERENCE_MARKER: Final = 13
+VALUE_ID_DIGITS: Final = 20
+REFERENCE_BYTES: Final = 1 + VALUE_ID_DIGITS + 4 + 6

@@ -358,6 +358,10 @@ class End(Entry):
         return int(self.key)
 
 
+def patch_of(entry: Entry) -> Patch | None:
+    return entry.patch if type(entry) is End or type(entry) is State else None
+
+
 # Packing plain lists never leaves C, so threads cannot interleave in one packer.
 pack_head: Callable[[Any], bytes] = msgpack.Packer().pack
 

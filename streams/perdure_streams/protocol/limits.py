@@ -6,6 +6,9 @@ MIB = 1024 * 1024
 
 PAYLOAD_BYTES = 16 * MIB
 STATE_BYTES = 64 * MIB
+# With a history store those two are so many times higher, and a sealed payload of this size or more
+# is stored there and not in Redis.
+WITH_HISTORY, LARGE_VALUE_BYTES = 8, MIB
 WAITING_MESSAGES = 100_000
 RUN_RECORDS = 250_000
 KEY_BYTES = 1024

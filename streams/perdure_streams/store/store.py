@@ -58,7 +58,7 @@ class Store:
         self.session = random_id()
         self.partitions = settings.partitions
         self.app_id = settings.id
-        self.vault = Vault(settings.data_key(topology), sanitizer)
+        self.vault = Vault(settings.data_key(topology), sanitizer, history is not None)
         self.listener = Listener(topology, self.keep_running)
         self.relay = OutboxRelay(self)
         self.history = History(self, history)
@@ -202,7 +202,8 @@ class Store:
         if settings.partitions != self.partitions:
             raise MustRestart(f"The app {self.app} was made anew with other partitions. Restart.")
         if settings.id != self.app_id:
-            self.vault = Vault(settings.data_key(self.topology), self.vault.sanitizer)
+            data_key = settings.data_key(self.topology)
+            self.vault = Vault(data_key, self.vault.sanitizer, self.history.in_use)
             self.app_id = settings.id
             self.vault.sanitizer.use_stored(masks.rules_in(self.vault, settings.masks))
         self._settings = settings

@@ -15,7 +15,6 @@ from perdure_actors.state.patches import apply_patch
 from perdure_actors.state.tracker import Tracker, load_state
 from perdure_streams.codec.packing import pack, unpack
 from perdure_streams.errors import LimitExceeded, Unreadable, Unstorable
-from perdure_streams.protocol import limits
 
 
 class Message(BaseModel):
@@ -275,7 +274,7 @@ def test_a_state_that_would_not_load_is_not_written():
 
 
 def test_the_limit_follows_growth_and_shrinkage(monkeypatch):
-    monkeypatch.setattr(limits, "STATE_BYTES", 10_000)
+    monkeypatch.setattr(Tracker.__init__, "__defaults__", (10_000,))
     tracker, case = settled(loose=["x" * 4000])
     for n in range(10):
         case.index.clear()

@@ -11,6 +11,7 @@ local function append(actor, kind, run, entry_head, payload)
     'k', kind, 'r', run, 't', NOW_TEXT, 'h', entry_head, 'p', payload)
   actor.top, batch.raises_format = seq, true
   if actor.largest and #payload + #entry_head > actor.largest then actor.largest = #payload + #entry_head end
+  if #payload == REFERENCE_BYTES then later.claim_payload(actor, kind, run, seq, payload) end
   if actor.followed then actor.grown = true end
   if not actor.touched then touch(actor) end
   if kind ~= ENTRY_MESSAGE then

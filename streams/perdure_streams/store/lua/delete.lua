@@ -23,6 +23,7 @@ end
 local function drop_run(run)
   if run.held_in then later.pass_on_usage(run) end
   if run.filed then later.order(ORDER_RUN .. run.id) end
+  if run.holds then later.release_values(run) end
   if run.strayed then call('SREM', P .. KEY_TOMBSTONES .. run.actor, run.id) end
   remove_run(run)
 end
@@ -38,6 +39,7 @@ end
 
 local function drop_actor(actor)
   if actor.filed then later.order(ORDER_STREAM .. actor.address) end
+  if actor.holds then later.release_values(actor) end
   remove_actor(actor)
   publish(CHANNEL_EVENTS .. actor.address, '')
   for _, reply in ipairs(actor.deleters and unpacked(actor.deleters) or {}) do answer(reply, 'ok') end

@@ -27,7 +27,7 @@ function later.run_finalizers(run, phase, payload)
     elseif kind == FINALIZER_COMMAND or kind == FINALIZER_VOLATILE then
       post(unpacked(value))
     elseif kind == FINALIZER_WATCHER and phase then
-      answer(rest, phase, payload)
+      answer_watcher(run, rest, phase, payload)
     elseif kind == FINALIZER_WATCHER then
       add_finalizer(run, field, '')
     end

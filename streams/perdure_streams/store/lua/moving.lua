@@ -191,10 +191,10 @@ local function read_quiet(work, cutoff)
 end
 
 local function read_orders(work)
-  local cursor = '0'
-  repeat
-    cursor, work.orders = unpack(call('HSCAN', P .. 'orders', cursor, 'COUNT', TURN_ORDERS))
-  until cursor == '0' or #work.orders > 0
+  work.orders = {}
+  for i, name in ipairs(call('ZRANGE', P .. 'ordering', 0, TURN_ORDERS - 1)) do
+    work.orders[2 * i - 1], work.orders[2 * i] = name, call('HGET', P .. 'orders', name)
+  end
   work.more = #work.orders < 2 * call('HLEN', P .. 'orders')
 end
 
@@ -303,6 +303,7 @@ end
 local function end_order(name, value)
   if call('HGET', P .. 'orders', name) ~= value then return end
   call('HDEL', P .. 'orders', name)
+  call('ZREM', P .. 'ordering', name)
   local actor = string.sub(name, 1, 1) == ORDER_ACTOR and get_actor(string.sub(name, 2))
   if actor and actor.deleting then
     actor.filed = nil

@@ -23,10 +23,12 @@ local function announce_work()
   batch.announced, batch.wrote = true, true
 end
 
--- Has the next turn delete something from the history store. The value tells this order from a
--- later one about the same thing.
+-- Has the next turn delete something from the history store. Orders are numbered, to be carried out
+-- in turn, and to tell one from a later one about the same thing.
 function later.order(name, ...)
-  call('HSET', P .. 'orders', name, pack({format('%s %s %d', SESSION, CALL, unique()), ...}))
+  local number = call('HINCRBY', KEYS[1], 'ordered', 1)
+  call('HSET', P .. 'orders', name, pack({number, ...}))
+  call('ZADD', P .. 'ordering', number, name)
   announce_work()
 end
 

@@ -29,6 +29,11 @@ local function answer(reply, status, payload)
   if id then post({'reply', id, '', reply, status, payload or ''}) end
 end
 
+local function answer_watcher(run, reply, phase, payload)
+  if #payload == REFERENCE_BYTES then later.lend(run, reply, payload) end
+  answer(reply, phase, payload)
+end
+
 local function tell_clients(run, phase, payload)
   if not run.clients then return end
   local news = #payload < NOTIFICATION_BYTES and {'ended', run.id, phase, payload} or {'ended', run.id, '', ''}
@@ -55,7 +60,7 @@ local function finish(actor, run, seq, phase, payload)
   tell_clients(run, phase, payload)
   -- Most runs have one watcher at most, and so need no hash of finalizers.
   if run.watcher then
-    answer(run.watcher, phase, payload)
+    answer_watcher(run, run.watcher, phase, payload)
     run.watcher = nil
   end
   if run.owes then later.run_finalizers(run, phase, payload) end

@@ -8,7 +8,7 @@ local function watch(run, reply, revive)
     local actor = revivable and run.phase ~= PHASE_DONE and run.ended and get_actor(run.actor)
     if not (actor and later.revive(actor, run, true)) then
       if is_client(reply) then return 'ok' end
-      return later.outcome(run)
+      return answer_watcher(run, reply, later.outcome(run))
     end
   elseif revivable and run.cancelling then
     set(run, 'again', run.again or '1')
@@ -107,6 +107,7 @@ end
 function ops.reply(run_id, _, reply, status, payload)
   local inc, mail, key = string.match(reply, REPLY_CALL_PATTERN)
   local run = get_run(run_id)
+  if run and #payload == REFERENCE_BYTES then set(run, 'holds', '1') end -- it is lent, wanted or not
   local actor = run and not FINISHED[run.phase] and run.mail == tonumber(mail) and get_actor(run.actor)
   if not actor or actor.inc ~= inc then return 'ok' end
   local awaited = run.owes and call('HDEL', P .. KEY_FINALIZERS .. run.id, FINALIZER_AWAITED .. key) > 0

@@ -40,6 +40,7 @@ function effects.snapshot(actor, _, base, snapshot, trim_through, needed)
   base = tonumber(base)
   local gaps = {}
   call('SET', P .. KEY_SNAPSHOT .. actor.address, snapshot)
+  if actor.large_snapshot or #snapshot == REFERENCE_BYTES then later.replace_snapshot_value(actor, snapshot) end
   set(actor, 'base', base)
   set(actor, 'needed', tonumber(needed))
   if batch.stored and trim_through == '0' then

@@ -82,6 +82,8 @@ local fire = {
   [TIMER_REQUEUE] = requeue_actor,
   [TIMER_USAGE] = pass_on_usage,
   [TIMER_PURGE] = purge_more,
+  [TIMER_VALUE] = function(subject) later.warn_of_value(subject) end,
+  [TIMER_DROP_VALUE] = function(subject) later.drop_value(subject) end,
 }
 
 function later.fire_timers()

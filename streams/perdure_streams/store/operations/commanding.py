@@ -19,7 +19,7 @@ class CommandRequest(Request):
     """
 
     def __init__(self, command: Command, patient: bool = False) -> None:
-        super().__init__("command", command, patient, commands.size(command))
+        super().__init__("command", command, patient, len(commands.payload_of(command)))
 
 
 async def execute(store: Store, partition: int, command: Command, patient: bool = False) -> bytes:

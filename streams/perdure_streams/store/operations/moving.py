@@ -115,6 +115,11 @@ def restore_run(
     return store.request(partition, "restore_run", run_id, token, *row, *then, size=size)
 
 
+async def reserve_value(store: Requester, partition: int, value: str, home: str) -> None:
+    """Have a large value deleted in a while, unless an entry comes to refer to it."""
+    await store.request(partition, "reserve_value", value, home)
+
+
 async def erase_filed(store: Requester, partition: int, ids: Sequence[str]) -> None:
     """Have these runs of actors that are being deleted erased, wherever they are."""
     await store.request(partition, "erase_filed", *ids)

@@ -8,6 +8,7 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 from perdure_streams.errors import HistoryTrimmed, HistoryUnavailable, Unreadable
+from perdure_streams.history import values
 from perdure_streams.history.rows import Mark, MovedRun
 from perdure_streams.protocol.commands import Arg
 from perdure_streams.protocol.constants import (
@@ -93,6 +94,7 @@ class RunRecord:
     cancelling: str | None = None
     deferred: str | None = None
     once: str = ""
+    holds: str = ""
     #: Numbers of entries, and 0 for those that it does not have.
     origin: int = 0
     mail: int = 0
@@ -235,8 +237,27 @@ async def _page(
     return await _Extent(mark, address, incarnation, floor, cold, top).page(store, after, through)
 
 
+async def _resolved(store: Store, page: Page) -> Page:
+    """With its large values, which may make it shorter."""
+    if not values.has_references(page.entries):
+        return page
+    count = await values.resolve_entries(store, page.entries)
+    if count == len(page.entries):
+        return page
+    return page._replace(through=page.entries[count - 1].seq, entries=page.entries[:count])
+
+
 @_asking_again
 async def load(store: Store, address: str, patient: bool = False) -> Loaded | None:
+    if (loaded := await _load(store, address, patient)) is None:
+        return None
+    snapshot = await values.resolved(store, loaded.snapshot)
+    if loaded.snapshot and not snapshot:
+        raise _Moved(address, loaded.snapshot)
+    return loaded._replace(snapshot=snapshot, page=await _resolved(store, loaded.page))
+
+
+async def _load(store: Store, address: str, patient: bool) -> Loaded | None:
     partition = partition_at(store, address)
     reply = await _ask(store, partition, "load", address, patient=patient)
     if type(reply) is bytes:
@@ -275,12 +296,14 @@ async def scan(
     partition = partition_at(store, address)
     reply = await store.request(partition, "scan", address, incarnation, after, patient=patient)
     if type(reply) is not bytes:
-        return await _page(store, address, incarnation, reply) if reply else None
-    extent = await _Extent.of_task(store, address, cold_mark(partition, reply))
-    return await extent.page(store, after) if extent and extent.incarnation == incarnation else None
+        page = await _page(store, address, incarnation, reply) if reply else None
+    else:
+        extent = await _Extent.of_task(store, address, cold_mark(partition, reply))
+        is_same = extent is not None and extent.incarnation == incarnation
+        page = await extent.page(store, after) if extent and is_same else None
+    return await _resolved(store, page) if page else None
 
 
-@_asking_again
 async def read(
     store: Store,
     address: str,
@@ -291,6 +314,16 @@ async def read(
     patient: bool = False,
 ) -> Slice | None:
     """The next page of entries, or None if there is no such actor. `through=0` is the end."""
+    found = await _read(store, address, after, through, follow, patient)
+    if found and (page := await _resolved(store, found.page)) is not found.page:
+        return found._replace(page=page)
+    return found
+
+
+@_asking_again
+async def _read(
+    store: Store, address: str, after: int, through: int, follow: bool, patient: bool
+) -> Slice | None:
     partition, args = partition_at(store, address), (address, after, through, int(follow))
     reply = await store.request(partition, "read", *args, patient=patient)
     if type(reply) is bytes:
@@ -304,8 +337,8 @@ async def read(
 
 
 async def payload_at(store: Store, address: str, seq: int) -> bytes | None:
-    """That of one entry, or None if there is no such entry."""
-    found = await read(store, address, seq - 1, seq)
+    """That of one entry as it is stored, so perhaps a reference. None if there is no such entry."""
+    found = await _read(store, address, seq - 1, seq, False, False)
     return found.page.entries[0].payload if found and found.page.entries else None
 
 
