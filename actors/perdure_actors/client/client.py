@@ -15,7 +15,7 @@ from perdure_actors.model.status import Event, Status
 from perdure_streams.codec.codec import Codec
 from perdure_streams.errors import Unavailable, Unreadable
 from perdure_streams.history import values
-from perdure_streams.history.mover import settle
+from perdure_streams.history.mover import deleting
 from perdure_streams.protocol import commands
 from perdure_streams.protocol.commands import Command
 from perdure_streams.protocol.constants import (
@@ -97,15 +97,15 @@ class Client:
         await self._post(run_id, commands.resume(run_id, self._reply, on_divergence, fresh))
 
     async def delete_run(self, run_id: str) -> None:
-        await self._post(run_id, commands.delete_run(run_id, self._reply))
-        await settle(self.store)
+        async with deleting(self.store):
+            await self._post(run_id, commands.delete_run(run_id, self._reply))
 
     async def delete_actor(self, address: str) -> None:
         partition = self.store.partition_of(home_of_address(address))
         command = commands.delete_actor(address, self._reply)
-        while await commanding.execute(self.store, partition, command) == _DELETING:
-            pass  # each request erases a page
-        await settle(self.store)
+        async with deleting(self.store):
+            while await commanding.execute(self.store, partition, command) == _DELETING:
+                pass  # each request erases a page
 
     async def status(self, run_id: str) -> Status:
         record = await reading.run_record(self.store, run_id, children=-1)

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from perdure_streams.errors import MustRestart, PerdureError
 from perdure_streams.history.restoring import restore_wanted
@@ -76,6 +77,25 @@ async def _staying(store: Store, turn: Turn) -> list[str]:
         for at in range(0, len(ids), MOST_WORDS):
             hot.update(await moving.hot_runs(store, partition, ids[at : at + MOST_WORDS]))
     return [run.id for run in parents if not hot.isdisjoint(run.children)]
+
+
+@asynccontextmanager
+async def deleting(store: Store) -> AsyncIterator[None]:
+    """Ends when what the block has deleted is gone from both stores.
+
+    A delete of what has never left Redis needs no history store, even while others wait for that.
+    """
+    before = await _ordered(store)
+    yield
+    await store.relay.emptied()
+    if await _ordered(store) != before:
+        await settle(store)
+
+
+async def _ordered(store: Store) -> list[int]:
+    partitions = range(store.partitions if store.history.in_use else 0)
+    backlogs = await asyncio.gather(*(moving.backlog(store, n) for n in partitions))
+    return [backlog.ordered for backlog in backlogs]
 
 
 async def settle(store: Store) -> None:

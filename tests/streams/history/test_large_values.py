@@ -25,7 +25,7 @@ def scan_of(seed, size=3 * MIB // 2):
 
 
 def clients(server):
-    return [node.client() for node in getattr(server, "primaries", [server])]
+    return [node.client() for node in getattr(server, "servers", [server])]
 
 
 def bytes_sent(server):

@@ -173,6 +173,7 @@ end
 -- A task goes whole. What a message has put into its actor's state stays.
 function ops.erase(run_id, _, parent)
   local run = get_run(run_id)
+  if not run and batch.stored then later.repeat_order(run_id) end
   if not run or (parent ~= '' and not belongs(run, parent)) then return 'ok' end
   local actor = get_actor(run.actor)
   if not actor then

@@ -51,10 +51,10 @@ end
 
 -- What `Backlog` in operations/moving.py reads.
 function reads.history_backlog()
-  local paired, issued = unpack(call('HMGET', KEYS[1], 'history', 'issued'))
+  local paired, issued, ordered = unpack(call('HMGET', KEYS[1], 'history', 'issued', 'ordered'))
   local oldest = call('ZRANGE', P .. 'quiet', 0, 0, 'WITHSCORES')[2]
   return {paired or '', batch.stored or -1, tonumber(issued) or 0, oldest and math.max(NOW - oldest, 0) or -1,
-    call('HLEN', P .. 'orders'), call('SCARD', P .. 'wanted')}
+    call('HLEN', P .. 'orders'), call('SCARD', P .. 'wanted'), tonumber(ordered) or 0}
 end
 
 -- Reading a turn's work.

@@ -37,6 +37,11 @@ local absent = {}
 
 local function is_being_deleted(id) return call('HEXISTS', P .. 'orders', ORDER_RUN .. id) == 1 end
 
+-- A delete that is made again has to wait for the order of the first, so that counts as new.
+function later.repeat_order(id)
+  if is_being_deleted(id) then later.order(ORDER_RUN .. id) end
+end
+
 -- Whether a run that has no record may have a row.
 function later.may_be_cold(id, only_with_a_stub)
   if batch.stored == 0 or absent[id] then return false end
@@ -69,6 +74,7 @@ function later.meet_cold(op, run_id, reply, ...)
   end
   if op == 'watch' and is_client(reply) then return 'ok' end
   local token = want(run_id)
+  if op == 'erase' then call('HINCRBY', KEYS[1], 'ordered', 1) end -- it will lead to an order
   if is_client(reply) then return RETRY_COLD, format('%d %s', batch.stored, token) end
   call('XADD', P .. KEY_DEFERRED .. run_id, '*', 'c', pack({op, run_id, reply, ...}))
   announce_work()

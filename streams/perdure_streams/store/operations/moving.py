@@ -25,6 +25,8 @@ class Backlog(NamedTuple):
     quiet_for: int
     orders: int
     wanted: int  # runs that wait to be restored
+    #: Rises with every delete that concerns the history store.
+    ordered: int
 
 
 async def backlog(store: Requester, partition: int) -> Backlog:
