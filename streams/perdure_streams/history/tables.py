@@ -106,6 +106,8 @@ runs = Table(
     Column("session", LargeBinary),
     Column("tags", LargeBinary),  # as its record has them
     *(Column(amount, Double, nullable=False) for amount in AMOUNTS),
+    # For a task with earlier generations: no entry of those is older than this.
+    Column("sheds", BigInteger),
     Column("data", LargeBinary, nullable=False),
 )
 _of_messages = runs.c.actor.is_not(None)
@@ -115,6 +117,14 @@ Index(
     runs.c.actor,
     sqlite_where=_of_messages,
     postgresql_where=_of_messages,
+)
+Index("perdure_runs_by_end", runs.c.app, runs.c.partition, runs.c.ended, runs.c.key)
+_shedding = runs.c.sheds.is_not(None)
+Index(
+    "perdure_runs_shedding",
+    *runs.c["app", "partition", "sheds", "key"],
+    sqlite_where=_shedding,
+    postgresql_where=_shedding,
 )
 
 # A query can use a partial index only if it repeats the condition word for word.
@@ -174,4 +184,5 @@ def run_columns(run: MovedRun) -> dict[str, Any]:
         "session": key_of(fields["session"]) if "session" in fields else None,
         "tags": fields["tags"].encode() if "tags" in fields else None,
         **{amount: float(fields.get(amount, 0)) for amount in AMOUNTS},
+        "sheds": fields.get("sheds_at"),
     }
