@@ -5,7 +5,7 @@
 local PURGE_PAGE = 512
 
 -- Takes a run's record out of Redis, with all that leads to it.
-local function remove_run(run)
+local function remove_run(run, gone)
   if run.indexed and not run.inner then
     call('ZREM', P .. KEY_PHASE_INDEX .. run.indexed .. ':' .. run.name, run.id)
     if run.project then call('ZREM', P .. KEY_PROJECT_INDEX .. run.project, run.id) end
@@ -13,7 +13,7 @@ local function remove_run(run)
     if run.tags then later.unindex_tags(run) end
   end
   if batch.stored and not run.inner then
-    for _, child in ipairs(children(run)) do post({'let_go', child, '', run.id}) end
+    for _, child in ipairs(children(run)) do post({'let_go', child, '', run.id, gone}) end
     if run.result then call('ZREM', P .. 'quiet', QUIET_RUN .. run.id) end
   end
   call('UNLINK', P .. KEY_RUN .. run.id, P .. KEY_CHILDREN .. run.id)
@@ -25,7 +25,7 @@ local function drop_run(run)
   if run.filed then later.order(ORDER_RUN .. run.id) end
   if run.holds then later.release_values(run) end
   if run.strayed then call('SREM', P .. KEY_TOMBSTONES .. run.actor, run.id) end
-  remove_run(run)
+  remove_run(run, '1')
 end
 
 local function remove_actor(actor)

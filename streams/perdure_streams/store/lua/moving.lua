@@ -77,6 +77,9 @@ end
 -- A run that holds its descendants' usage stays until its timer has passed that on.
 local function read_run(work, actor, run)
   if run.held_in or run.moving == work.turn then return end
+  -- For retention, which also trims the earlier generations that a task takes along.
+  local sheds = is_task(run.actor) and trim_limit(actor) > (actor.floor or 0)
+  run.renewed_at, run.sheds_at = renewed_at(actor, run), sheds and (actor.oldest or 0) or nil
   mark(KEY_RUN .. run.id, run, work.turn)
   local failure = run.phase == PHASE_FAILED and select(2, later.outcome(run)) or ''
   local pinned, adoptions = later.pinned(actor, run), call('ZRANGE', P .. KEY_CHILDREN .. run.id, 0, -1, 'WITHSCORES')
@@ -249,6 +252,7 @@ end
 local function leave_run(run, actor, through)
   if run.ended and run.ended <= through then set(run, 'result', (select(2, later.outcome(run)))) end
   if (run[RUN_PINNED] or math.huge) <= through then set(run, 'pinned', later.pinned(actor, run)) end
+  set(run, 'renewed_at', renewed_at(actor, run))
   local delayed = not run.mail and not FINISHED[run.phase] and entry_at(actor, run.origin)
   if delayed and run.origin <= through then
     add_finalizer(run, FINALIZER_MESSAGE, pack({delayed[FIELD_HEAD], delayed[FIELD_PAYLOAD]}))

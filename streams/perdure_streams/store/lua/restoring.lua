@@ -53,14 +53,18 @@ function later.cold_reply(id)
   return not get_run(id) and later.may_be_cold(id) and format('%s %d', RETRY_COLD, batch.stored)
 end
 
-local function want(id)
+local function token_of(id)
   local stub = get_stub(id) or {cold = '1', let_go = '1'}
   if not stub.wanted then
     stub.wanted = string.sub(redis.sha1hex(SESSION .. CALL .. format(' %d', unique())), 1, 16)
     put_stub(id, stub)
-    call('SADD', P .. 'wanted', id)
   end
   return stub.wanted
+end
+
+local function want(id)
+  batch.wrote = call('SADD', P .. 'wanted', id) > 0 or batch.wrote
+  return token_of(id)
 end
 
 -- What a command does in place of its op. A client that has to wait restores the run itself.
@@ -80,11 +84,12 @@ function later.meet_cold(op, run_id, reply, ...)
   announce_work()
 end
 
--- The parent has left Redis, so it sends nothing until it has been restored.
-function ops.let_go(run_id, _, parent)
+-- The parent has left Redis, so it sends nothing until it has been restored, or ever if it is `gone`.
+function ops.let_go(run_id, _, parent, gone)
   local run = get_run(run_id)
   if run then
     if run.parent == parent and not run.digest then set(run, 'let_go', '1') end
+    if run.parent == parent and not is_tombstone(run) then set(run, 'orphaned', gone) end
     return
   end
   local stub = get_stub(run_id)
@@ -117,6 +122,7 @@ local function bring_back(id, stub, record, result, pinned, adoptions, task)
     actor.address, actor.cold, actor.largest, actor.followed = run.actor, actor.top, 0, '1'
     actor.holes, actor.gaps, actors[run.actor] = nil, nil, actor
     touch(actor)
+    if run.sheds_at then call('SADD', P .. 'renewed', run.actor) end
   elseif not actor then
     return later.order(ORDER_RUN .. id)
   end

@@ -1,7 +1,8 @@
 -- Retention: removing runs that ended before a cutoff, and the history that nothing needs.
 --
 -- A tree goes from the top down. Each operation takes the retention in milliseconds, so that the
--- cutoff is on the clock that timed the entries.
+-- cutoff is on the clock that timed the entries. cold_retention.lua applies these same rules to what
+-- has moved to the history store.
 
 local EXPIRY_PAGE = 256
 
@@ -10,41 +11,71 @@ local function is_tombstone(run) return FINISHED[run.phase] and not run.ended en
 -- Whether a run ended long enough ago to be removed.
 local function is_ripe(run, cutoff) return run.ended and run.ended_at <= cutoff end
 
--- Whether a run may yet watch or restart this child of its own.
-local function holds(id, child, cutoff)
-  local run = get_run(id)
-  if not run then return batch.stored and later.may_be_cold(id) end
-  if is_tombstone(run) then return false end
-  if is_ripe(run, cutoff) and (run.phase == PHASE_DONE or run.lapsed == run.ended) then return false end
-  local adopted = call('ZSCORE', P .. KEY_CHILDREN .. id, child)
-  if not adopted then return false end
-  -- A task that has started again has no record of the children that it had before.
-  local actor = is_task(run.actor) and run.mail and get_actor(run.actor)
-  local mail = actor and entry_at(actor, run.mail)
-  return not (mail and mail[FIELD_KIND] == ENTRY_CONTINUE and tonumber(adopted) < mail[FIELD_TIME] * 1000)
+-- When a task last continued as new, if that began its present turn. Its record keeps the time once
+-- the entry has left Redis.
+local function renewed_at(actor, run)
+  local mail = actor and is_task(run.actor) and (run.mail or 0) > 1 and entry_at(actor, run.mail)
+  if not mail then return run.renewed_at end
+  return mail[FIELD_KIND] == ENTRY_CONTINUE and tonumber(mail[FIELD_TIME]) or nil
 end
 
--- Removes a page of what neither the snapshot nor any run needs. Returns whether there is more.
-local function trim_history(actor, cutoff)
-  if not actor or not actor.needed or actor.deleting then return false end
-  if (actor.cold or 0) > (actor.floor or 0) then return false end
-  local before = actor.floor or 0
-  local limit = math.min(actor.base, actor.needed - 1)
-  local items, blocked = {}, false
-  local through = read_range(actor, before + 1, math.min(limit, before + 2 * EXPIRY_PAGE), items)
-  for _, item in ipairs(items) do
-    local _, fields = unpack(item)
-    -- A damaged stream is left as it is, and must not hold up the others.
-    if #fields ~= FIELD_PAYLOAD or not tonumber(fields[FIELD_TIME]) then return false end
-    local seq, run = seq_of(item), get_run(fields[FIELD_RUN])
-    blocked = tonumber(fields[FIELD_TIME]) > cutoff or (run and run.origin and seq >= run.origin)
-    if blocked then
-      through = seq - 1
+-- Whether a run may yet watch or restart a child of its own, which it adopted at that microsecond.
+local function holds(run, actor, adopted, cutoff)
+  if is_tombstone(run) or not tonumber(adopted) then return false end
+  if is_ripe(run, cutoff) and (run.phase == PHASE_DONE or run.lapsed == run.ended) then return false end
+  -- A task that has started again has no record of the children that it had before.
+  return tonumber(adopted) >= (renewed_at(actor, run) or 0) * 1000
+end
+
+-- What a parent is to its child: 'holds', 'frees', 'gone', or 'cold' if only the history store can
+-- say. A child that is `orphaned` has been told that its parent was removed.
+local function parent_verdict(id, child, cutoff, orphaned)
+  local run = get_run(id)
+  if not run then return batch.stored and later.may_be_cold(id, orphaned) and 'cold' or 'gone' end
+  return holds(run, get_actor(run.actor), call('ZSCORE', P .. KEY_CHILDREN .. id, child), cutoff) and 'holds' or 'frees'
+end
+
+-- The last entry that no load needs. All of a task's entries are those of its one run.
+local function trim_limit(actor)
+  if not actor or not actor.needed or actor.deleting then return 0 end
+  local run = is_task(actor.address) and get_run(string.sub(actor.address, 2))
+  return math.min(actor.base, actor.needed - 1, (run and run.origin or math.huge) - 1)
+end
+
+-- Removes the entries up to `through`, but stops at one that is young or belongs to a run that
+-- stays. Each is given as its number, its time, and the origin of its run or 0 if that has gone.
+-- Returns whether it removed them all.
+local function trim_unneeded(actor, entries, through, cutoff)
+  local all = true
+  for _, entry in ipairs(entries) do
+    local seq, time, origin = unpack(entry)
+    if time > cutoff or (origin > 0 and seq >= origin) then
+      -- Every pass looks at such a task. This saves it from reading the entry again.
+      if is_task(actor.address) then set(actor, 'oldest', time) end
+      through, all = seq - 1, false
       break
     end
   end
-  if through > before then trim(actor, through) end
-  return not blocked and through < limit
+  if through > (actor.floor or 0) then trim(actor, through) end
+  return all
+end
+
+-- Removes a page of what neither the snapshot nor any run needs. Returns 'more' if there is more,
+-- and 'cold' if the page is in the history store.
+local function trim_history(actor, cutoff)
+  local before, limit = actor and actor.floor or 0, trim_limit(actor)
+  if limit <= before or (actor.oldest or 0) > cutoff then return '' end
+  if (actor.cold or 0) > before then return 'cold' end
+  local items, entries = {}, {}
+  local through = read_range(actor, before + 1, math.min(limit, before + 2 * EXPIRY_PAGE), items)
+  for i, item in ipairs(items) do
+    local _, fields = unpack(item)
+    -- A damaged stream is left as it is, and must not hold up the others.
+    if #fields ~= FIELD_PAYLOAD or not tonumber(fields[FIELD_TIME]) then return '' end
+    local run = get_run(fields[FIELD_RUN])
+    entries[i] = {seq_of(item), tonumber(fields[FIELD_TIME]), run and run.origin or 0}
+  end
+  return trim_unneeded(actor, entries, through, cutoff) and through < limit and 'more' or ''
 end
 
 -- Leaves a tombstone, so that a send that repeats the id does not start the run again.
@@ -57,7 +88,7 @@ local function bury(run)
 end
 
 -- Removes a ripe run that no parent holds, unless its descendants are charged through it.
-local function expire(run)
+local function expire(run, parent_is_gone)
   if run[RUN_UNDER_CEILING] and call('EXISTS', P .. KEY_CHILDREN .. run.id) == 1 then
     set(run, 'lapsed', run.ended)
     return false
@@ -67,7 +98,7 @@ local function expire(run)
     revoke(actor)
     drop_actor(actor)
   end
-  if run.parent then post({'disown', run.parent, '', run.id}) end
+  if run.parent and not parent_is_gone then post({'disown', run.parent, '', run.id}) end
   drop_run(run)
   if run.digest then bury(run) end
   post_commands()
@@ -115,10 +146,12 @@ function writes.expire_page(at, stop)
     local run = get_run(page[i])
     local ripe, parent = run and is_ripe(run, cutoff), run and run.parent
     kept = kept + 1
-    if ripe and parent and partition_of(parent) ~= PARTITION then
+    local verdict = ripe and parent and
+      (partition_of(parent) ~= PARTITION and 'elsewhere' or parent_verdict(parent, run.id, cutoff, run.orphaned))
+    if verdict == 'elsewhere' or verdict == 'cold' then
       leave('parent', run.id, parent)
-    elseif ripe and not (parent and holds(parent, run.id, cutoff)) then
-      if not expire(run) then
+    elseif ripe and verdict ~= 'holds' then
+      if not expire(run, verdict == 'gone') then
         leave('children', run.id, '')
       else
         kept = kept - 1
@@ -133,17 +166,20 @@ function writes.expire_page(at, stop)
   return result
 end
 
+-- After the parent come some of its children. Returns the last stored turn, and a verdict for each.
 function reads.holds(at, stop)
-  local retention, parent, child = unpack(ARGV, at, stop)
-  return holds(parent, child, NOW - retention) and 1 or 0
+  local retention, parent = unpack(ARGV, at, at + 1)
+  local verdicts = {}
+  for i = at + 2, stop do verdicts[#verdicts + 1] = parent_verdict(parent, ARGV[i], NOW - retention) end
+  return {batch.stored or 0, verdicts}
 end
 
--- For a run whose parent, in another partition, does not hold it. Returns what is left to do.
+-- For a run that its parent has been found not to hold. Returns what is left to do.
 function writes.expire_run(at, stop)
-  local retention, run_id = unpack(ARGV, at, stop)
+  local retention, run_id, verdict = unpack(ARGV, at, stop)
   local run = get_run(run_id)
   if not run or not is_ripe(run, NOW - retention) then return '' end
-  return expire(run) and 'history ' .. run.actor or 'children'
+  return expire(run, verdict == 'gone') and 'history ' .. run.actor or 'children'
 end
 
 -- Some of a finished run's children, unless the commands that make them may still be on their way.
@@ -155,12 +191,18 @@ function reads.oldest_children(at, stop)
   return call('ZRANGE', P .. KEY_CHILDREN .. run.id, 0, EXPIRY_PAGE - 1)
 end
 
+-- An actor whose history is cold is listed until that has been trimmed, since the history store may
+-- be down. A task that has left generations behind is listed already, and stays so.
 function writes.trim_history(at, stop)
   local retention, address = unpack(ARGV, at, stop)
-  return trim_history(get_actor(address), NOW - retention) and 'more' or ''
+  local outcome = trim_history(get_actor(address), NOW - retention)
+  if batch.stored and not is_task(address) and outcome ~= 'more' then
+    batch.wrote = call(outcome == 'cold' and 'SADD' or 'SREM', P .. 'renewed', address) > 0 or batch.wrote
+  end
+  return outcome
 end
 
--- A page of the tasks that have left earlier generations behind.
+-- A page of the actors whose history every pass has to look at.
 function reads.renewed(at, stop)
   local cursor = unpack(ARGV, at, stop)
   return call('SSCAN', P .. 'renewed', cursor, 'COUNT', EXPIRY_PAGE)

@@ -1,8 +1,17 @@
 """Typed stubs of the operations of retention. A `retention` is in milliseconds."""
 
+from collections.abc import Awaitable, Sequence
 from typing import NamedTuple
 
+import msgpack
+
+from perdure_streams.history.rows import Mark, MovedRun
 from perdure_streams.store.operations.requester import Requester
+
+#: What a parent is to a child. With `COLD`, only the history store can say.
+HOLDS, GONE, COLD = b"holds", b"gone", b"cold"
+#: What trimming returns if it has not finished. It may also return `COLD`.
+MORE = b"more"
 
 
 class Chore(NamedTuple):
@@ -13,6 +22,12 @@ class Chore(NamedTuple):
     kind: str
     run: str
     other: str  # its parent's id or its actor's address
+
+    @classmethod
+    def of(cls, run: str, reply: bytes) -> "Chore":
+        """It has no kind if the run was not due."""
+        kind, _, other = reply.decode().partition(" ")
+        return cls(kind, run, other)
 
 
 class Expired(NamedTuple):
@@ -38,16 +53,19 @@ async def expire_page(
     return Expired(bool(more), int(kept), [*map(Chore, words[::3], words[1::3], words[2::3])])
 
 
-async def holds(store: Requester, partition: int, retention: int, parent: str, child: str) -> bool:
-    """Whether a parent may yet watch or restart its child."""
-    return bool(await store.request(partition, "holds", retention, parent, child))
+async def holds(
+    store: Requester, partition: int, retention: int, parent: str, children: Sequence[str]
+) -> tuple[Mark, list[bytes]]:
+    """A verdict for each child: whether its parent may yet watch or restart it."""
+    stored, verdicts = await store.request(partition, "holds", retention, parent, *children)
+    return Mark(partition, stored), verdicts
 
 
-async def expire_run(store: Requester, partition: int, retention: int, run: str) -> Chore:
-    """Remove a run that its parent does not hold. The chore has no kind if the run is not due."""
-    reply = await store.request(partition, "expire_run", retention, run, patient=True)
-    kind, _, other = reply.decode().partition(" ")
-    return Chore(kind, run, other)
+def expire_run(
+    store: Requester, partition: int, retention: int, run: str, verdict: bytes
+) -> Awaitable[bytes]:
+    """Remove a run that its parent does not hold. `Chore.of` reads the reply."""
+    return store.request(partition, "expire_run", retention, run, verdict, patient=True)
 
 
 async def oldest_children(store: Requester, partition: int, run: str) -> list[str]:
@@ -55,12 +73,77 @@ async def oldest_children(store: Requester, partition: int, run: str) -> list[st
     return [child.decode() for child in children]
 
 
-async def trim_history(store: Requester, partition: int, retention: int, address: str) -> bool:
-    """Remove a page of the entries that nothing needs. Returns whether there are more."""
-    return bool(await store.request(partition, "trim_history", retention, address, patient=True))
+async def trim_history(store: Requester, partition: int, retention: int, address: str) -> bytes:
+    """Remove a page of the entries that nothing needs."""
+    left: bytes = await store.request(partition, "trim_history", retention, address, patient=True)
+    return left
 
 
 async def renewed(store: Requester, partition: int, cursor: bytes) -> tuple[bytes, list[str]]:
-    """The next cursor, and the addresses of some tasks that have started again."""
+    """The next cursor, and some of the actors whose history every pass has to look at."""
     cursor, addresses = await store.request(partition, "renewed", cursor, patient=True)
     return cursor, [address.decode() for address in addresses]
+
+
+# For what is in the history store.
+
+
+async def cold_cutoff(store: Requester, partition: int, retention: int) -> tuple[Mark, int]:
+    """With the millisecond, on the server's clock, by which a run must have ended."""
+    cutoff, stored = await store.request(partition, "cold_cutoff", retention, patient=True)
+    return Mark(partition, stored), cutoff
+
+
+async def cold_holds(
+    store: Requester, partition: int, retention: int, parent: MovedRun, children: Sequence[str]
+) -> list[bytes]:
+    """As `holds`, from a parent's row."""
+    flat = msgpack.unpackb(parent.adoptions)
+    adopted = dict(zip(flat[::2], flat[1::2], strict=True))
+    times = (adopted.get(child, "") for child in children)
+    return [*await store.request(partition, "cold_holds", retention, parent.record, *times)]
+
+
+async def claim_cold(
+    store: Requester, partition: int, ids: Sequence[str]
+) -> tuple[Mark, dict[str, bytes]]:
+    """A token for each of these runs that is still only in the history store."""
+    stored, tokens = await store.request(partition, "claim_cold", *ids, patient=True)
+    return Mark(partition, stored), {
+        i: token for i, token in zip(ids, tokens, strict=True) if token
+    }
+
+
+def expire_cold(
+    store: Requester, partition: int, retention: int, run: MovedRun, verdict: bytes, token: bytes
+) -> Awaitable[bytes]:
+    """As `expire_run`, with a row that was read after its token was given."""
+    row = run.record, run.adoptions, run.task
+    args = retention, run.id, verdict, token, *row
+    return store.request(partition, "expire_cold", *args, patient=True, size=sum(map(len, row)))
+
+
+async def origins(
+    store: Requester, partition: int, ids: Sequence[str]
+) -> tuple[Mark, dict[str, int]]:
+    """Each run's first entry: 0 if the run has gone, and -1 if only the history store can say."""
+    stored, found = await store.request(partition, "origins", *ids, patient=True)
+    return Mark(partition, stored), dict(zip(ids, found, strict=True))
+
+
+class ColdPage(NamedTuple):
+    """The entries of a stream that follow `after`, up to `through`."""
+
+    address: str
+    incarnation: str
+    after: int
+    through: int
+    #: For each its number, its time, and the origin of its run.
+    entries: list[tuple[int, int, int]]
+
+
+async def trim_cold(store: Requester, partition: int, retention: int, page: ColdPage) -> bytes:
+    """As `trim_history`, for a page from the history store."""
+    args = retention, *page[:-1], msgpack.packb(page.entries)
+    left: bytes = await store.request(partition, "trim_cold", *args, patient=True)
+    return left
