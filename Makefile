@@ -15,7 +15,7 @@ test: .venv/.has-dev server
 	.venv/bin/python -m pytest $(QUICK) $(ARGS)
 
 test-partitions: .venv/.has-dev server
-	PERDURE_PARTITIONS=4 .venv/bin/python -m pytest -p tests.support.behaviour $(QUICK) $(ARGS)
+	PERDURE_PARTITIONS=4 PERDURE_TEST_COLD=1 .venv/bin/python -m pytest -p tests.support.behaviour $(QUICK) $(ARGS)
 
 test-python: server
 	@bash scripts/test-python.sh $(or $(VERSION),3.14) $(QUICK) $(ARGS)

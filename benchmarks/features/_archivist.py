@@ -1,6 +1,8 @@
 """The program of the history store's benchmarks."""
 
 import random
+import resource
+import sys
 from functools import cache
 from pydoc_data.topics import topics
 
@@ -50,6 +52,18 @@ async def parent() -> None:
 @app.task
 async def mirror(data: bytes) -> bytes:
     return data
+
+
+@step
+async def _peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+@app.task
+async def peak_memory() -> int:
+    return await _peak()
 
 
 @app.actor

@@ -11,7 +11,7 @@ from statistics import median
 import uvloop
 
 from benchmarks.features import Figure, _archivist
-from benchmarks.features._archivist import Chat, agent, app, mirror, nothing, parent
+from benchmarks.features._archivist import Chat, agent, app, mirror, nothing, parent, peak_memory
 from benchmarks.features._rig import Rig, elapsed_ms
 from benchmarks.processes import SCRIPTS, BenchmarkError, until
 from benchmarks.redis_server import new_server, stored_bytes
@@ -93,18 +93,20 @@ async def large_values(size: int) -> list[Figure]:
         began = time.monotonic()
         if await mirror(data) != data:
             raise BenchmarkError("the value came back changed")
-        mirrored = time.monotonic()
+        mirrored, for_value = time.monotonic(), await peak_memory()
         for _ in range(4):
             await Chat.ref("files").attach(data)
         await all_moved(rig)
         moved = time.monotonic()
         if await Chat.ref("files").attach(b"") != 4 * len(data):
             raise BenchmarkError("the state has another size")
-        loaded = time.monotonic()
+        loaded, for_state = time.monotonic(), await peak_memory()
         received = (await rig.redis.info("stats"))["total_net_input_bytes"]
     return [
         Figure(f"Call a task that returns its argument, of {size} MiB", mirrored - began, "s"),
+        Figure("Its worker's peak memory", for_value / MIB, "MiB"),
         Figure(f"Call a cold actor with {4 * size} MiB of state", loaded - moved, "s"),
+        Figure("Its worker's peak memory, from when that state was built", for_state / MIB, "MiB"),
         Figure("All that the server was sent for those and for that state", received / MIB, "MiB"),
     ]
 
