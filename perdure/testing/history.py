@@ -2,9 +2,12 @@
 
 import os
 from collections.abc import AsyncIterator
+from tempfile import TemporaryDirectory
+from urllib.parse import quote
 
 from perdure.app import App
-from perdure.ops.archive import Archive, import_app
+from perdure.ops.archive import Archive
+from perdure.ops.archive.transfer import import_into
 from perdure.ops.cli.dry_run import Check
 from perdure.ops.cli.findings import Findings
 from perdure.testing.clock import Clock
@@ -37,8 +40,10 @@ async def replay(
         raise ConfigError("Give replay() the archive's seal_key, or set PERDURE_SEAL_KEY to it.")
     stage = Stage(app, Clock(Archive(archive).header.time / 1000), 1, replay=False, patience=0)
     stage.topology.seal_key = key
-    with stage.in_place_of_the_server():
-        await import_app(app, archive)
+    with stage.in_place_of_the_server(), TemporaryDirectory() as folder:
+        if Archive(archive).verify().large_values:
+            stage.topology.history_url = f"sqlite:///{quote(folder)}/history.sqlite"
+        await import_into(app, archive, history=None)
         async with app:
             check = Check(app.client)
             await check.unfinished_runs(Filter())

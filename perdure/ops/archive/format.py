@@ -22,7 +22,8 @@ from perdure_streams.errors import Unreadable
 from perdure_streams.protocol.entries import FORMAT, Entry, decode
 from perdure_streams.protocol.limits import MIB
 from perdure_streams.redact.sanitizer import Sanitizer
-from perdure_streams.store.admin.records import Record
+from perdure_streams.store.admin.moved import as_in_redis
+from perdure_streams.store.admin.records import VALUE, Record
 from perdure_streams.store.masks import rules_in
 from perdure_streams.store.settings import open_key
 from perdure_streams.vault import Vault
@@ -60,12 +61,14 @@ class Summary:
     actors: int = 0
     runs: int = 0
     entries: int = 0
+    large_values: int = 0
 
     def count(self, records: list[Record]) -> None:
-        for kind, _, items in records:
+        for kind, _, items in as_in_redis(records):
             self.actors += kind == "actor"
             self.runs += kind == "run"
             self.entries += len(items) // 6 if kind == "entries" else 0
+            self.large_values += kind == VALUE and items[0] == b"0"
 
 
 class Writer:
@@ -127,7 +130,8 @@ class Archive:
                 yield records, position
 
     def records(self) -> Iterator[Record]:
-        return (record for records, _ in self.pages() for record in records)
+        """What had moved to the history store is given as if it had not."""
+        return (record for records, _ in self.pages() for record in as_in_redis(records))
 
     def runs(self) -> Iterator[dict[str, Any]]:
         """Each run's fields, such as `id`, `name`, `phase` and `actor`, in no order."""

@@ -13,7 +13,8 @@ from perdure.connections import wanted_partitions
 from perdure.ops.archive.format import Archive, Header, Summary, Writer
 from perdure_streams.errors import ConfigError
 from perdure_streams.protocol.entries import FORMAT
-from perdure_streams.store.admin.export import dump, restoring
+from perdure_streams.store.admin.export import dump
+from perdure_streams.store.admin.importing import restoring
 from perdure_streams.store.admin.pause import Exclusive, existing_settings
 from perdure_streams.store.admin.rotation import rewrap
 from perdure_streams.store.operations import reading
@@ -31,34 +32,34 @@ async def export_app(
     overwrite: bool = False,
     progress: Progress = lambda done, total: None,
 ) -> Summary:
-    """Write the app as it is at one moment. Its other processes wait until this has finished.
+    """Write the app as it is at one moment. Its other processes wait while Redis is read.
 
     Unless `pause` is set, that is refused while it has workers.
     """
     summary = Summary()
-    with _new_file(Path(path), overwrite) as file:
+    with _new_file(Path(path), overwrite) as file, _scratch(Path(path).parent) as scratch:
         async with app.open_topology() as topology:
             settings = await existing_settings(topology, app.name)
-            async with Exclusive.on(app.name, topology, settings) as store:
+            async with Exclusive.on(app.name, topology, settings, history=app.history_url) as store:
                 if not pause and (workers := await store.live_workers()):
                     raise ConfigError(
                         f"{app.name} has running workers ({workers}), and a consistent copy needs "
                         "it to stand still. Stop them, or add --pause to hold up the app's calls "
-                        "until the export ends."
+                        "while Redis is read."
                     )
+                if settings.has_history:  # one that is wrong or down costs no pause
+                    await store.history.call(lambda _: None)
                 await store.pause(range(store.partitions))
                 total = sum(count.runs for count in (await reading.counts(store)).values())
                 header = Header(
                     app.name, FORMAT, store.batcher(0).time, settings.wrapped_key, settings.masks
                 )
                 writer = Writer(file, header)
-                async with aclosing(dump(store)) as pages:
+                async with aclosing(dump(store, scratch)) as pages:
                     async for records in pages:
-                        # In a thread, so that a slow disk does not let the pause lapse.
                         await asyncio.to_thread(writer.add, records)
                         summary.count(records)
                         progress(min(summary.runs, total), total)
-                await store.unpause()
         writer.finish()
     return summary
 
@@ -86,6 +87,13 @@ def _new_file(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
         os.close(folder)
 
 
+@contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    """The name of a private file that is removed afterwards."""
+    with tempfile.TemporaryDirectory(".partial", ".perdure-", folder) as name:
+        yield Path(name) / "spool"
+
+
 def _check_name(path: Path, overwrite: bool) -> None:
     if path.exists() and not (overwrite and path.is_file()):
         fix = ", or add --overwrite" if path.is_file() else ""
@@ -96,16 +104,31 @@ async def import_app(
     app: App, path: str | os.PathLike[str], *, progress: Progress = lambda done, total: None
 ) -> Summary:
     """Fill an app that has no data. The whole file is checked before anything is written."""
+    return await import_into(app, path, app.history_url, progress)
+
+
+async def import_into(
+    app: App,
+    path: str | os.PathLike[str],
+    history: str | None,
+    progress: Progress = lambda done, total: None,
+) -> Summary:
+    """The same with this history store, whichever the app has been given."""
     archive = Archive(path)
     size = archive.path.stat().st_size
     summary = await asyncio.to_thread(archive.verify, lambda read: progress(read // 4, size))
     async with app.open_topology() as topology:
+        if summary.large_values and not (history or topology.history_url):
+            raise ConfigError(
+                f"{archive.path} has large values ({summary.large_values:,}), which only a history "
+                "store can hold. Set PERDURE_HISTORY_URL, or add --history."
+            )
         try:
             data_key = open_key(archive.header.wrapped_key, seal_key(topology))
         except ConfigError as error:
             raise _wrong_key(archive) if topology.seal_key else error from None
         async with restoring(
-            topology, app.name, data_key, wanted_partitions(), archive.header.masks
+            topology, app.name, data_key, wanted_partitions(), archive.header.masks, history
         ) as restorer:
             for records, position in archive.pages():
                 await restorer.add(records)

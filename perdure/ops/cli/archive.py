@@ -23,7 +23,7 @@ def export_(
     file: FileArgument,
     app: AppOption = None,
     pause: Annotated[
-        bool, typer.Option("--pause", help="Hold up running workers until the export ends.")
+        bool, typer.Option("--pause", help="Hold up running workers while Redis is read.")
     ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
     as_json: JsonOption = False,

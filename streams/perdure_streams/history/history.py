@@ -90,6 +90,11 @@ class History:
             self._store.fail(error)
             raise
 
+    async def call_unchecked(self, function: "Callable[[Database], T]") -> T:
+        """For a database that may not be the app's. It is checked anew before the next `call`."""
+        database, self._checked = await self._connect(), False
+        return await self.in_a_thread(lambda: function(database))
+
     async def _call(self, function: "Callable[[Database], T]") -> T:
         if self._failure is not None and clock.monotonic() - self._failed_at < REST_SECONDS:
             raise HistoryUnavailable(*self._failure.args)

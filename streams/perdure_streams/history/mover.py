@@ -105,12 +105,12 @@ async def settle(store: Store) -> None:
         if not store.history.in_use:
             return
         partitions = range(store.partitions)
-        if not any(await asyncio.gather(*(_catch_up(store, n) for n in partitions))):
+        if not any(await asyncio.gather(*(catch_up(store, n) for n in partitions))):
             return
 
 
-async def _catch_up(store: Store, partition: int) -> bool:
-    """Returns whether there was anything to do."""
+async def catch_up(store: Store, partition: int) -> bool:
+    """Carry out some of a partition's pending deletes and restores. Returns whether it had any."""
     backlog = await moving.backlog(store, partition)
     if backlog.wanted:
         await restore_wanted(store, partition)

@@ -35,6 +35,7 @@ apps = Table(
     Column("id", Text, nullable=False),  # the app's id in Redis
     Column("store", Text, nullable=False),  # this store's id, which Redis records
     Column("format", Integer, nullable=False),
+    Column("importing", Integer, nullable=False, default=0),  # 1 until an import has finished
 )
 
 turns = Table(

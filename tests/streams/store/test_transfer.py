@@ -209,7 +209,7 @@ async def test_the_commands(shop, small, copy, tmp_path, monkeypatch):
 
     monkeypatch.setenv("PERDURE_URL", shop.app.url)
     exported = perdure("export", tmp_path / "file", "--app", shop.app.name, "--json")
-    assert json.loads(exported) == {"actors": 1, "runs": 1, "entries": 1}
+    assert json.loads(exported) == {"actors": 1, "runs": 1, "entries": 1, "large_values": 0}
     assert "Imported" in perdure("import", tmp_path / "file", "--app", copy.app.name)
     monkeypatch.setenv("PERDURE_OLD_SEAL_KEY", SEAL_KEY)
     monkeypatch.setenv("PERDURE_SEAL_KEY", NEW_KEY)

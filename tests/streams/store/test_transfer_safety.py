@@ -63,13 +63,13 @@ KILLED_IMPORT = """
 import asyncio, os, signal, sys
 from perdure import App
 from perdure.ops.archive import import_app
-from perdure_streams.store.admin import export, pause
+from perdure_streams.store.admin import importing, pause
 
 async def die(self):
     os.kill(os.getpid(), signal.SIGKILL)
 
 pause.PAUSE_SECONDS = 1
-export.Restorer.finish = die
+importing.Restorer.finish = die
 asyncio.run(import_app(App(sys.argv[1], sys.argv[2]), sys.argv[3]))
 """
 

@@ -1,29 +1,34 @@
-"""Reading an app's keys as records, and making an app from records."""
+"""Reading all that an app has in both stores, as of one moment, as records."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
-from dataclasses import replace
+from collections.abc import AsyncGenerator, AsyncIterator, Generator
+from contextlib import AsyncExitStack, aclosing, closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgpack
+from anyio import to_thread
 
-from perdure_streams.errors import ConfigError, LimitExceeded, Unavailable, Unreadable
+from perdure_streams.errors import Unreadable
+from perdure_streams.history.mover import catch_up
 from perdure_streams.protocol import constants
-from perdure_streams.protocol.ids import random_id
+from perdure_streams.protocol.limits import MIB
 from perdure_streams.store.admin.pause import Exclusive
 from perdure_streams.store.admin.records import Record
-from perdure_streams.store.admin.scanning import command, direct
-from perdure_streams.store.operations import transfer
-from perdure_streams.store.script import REPLACE, key_prefix
-from perdure_streams.store.servers.topology import Topology
-from perdure_streams.store.settings import Settings, agree
-from perdure_streams.vault import wrap_key
+from perdure_streams.store.admin.spool import Spool
+from perdure_streams.store.operations import moving, transfer
+
+if TYPE_CHECKING:
+    from perdure_streams.history.copying import Frozen
+
+PAGE_BYTES = MIB
 
 # By how a key starts: its records' kind, and how export.lua reads it.
 _DATA = {
     constants.KEY_ACTOR: ("actor", "string"),
     constants.KEY_STREAM: ("entries", "stream"),
     constants.KEY_SNAPSHOT: ("snapshot", "string"),
+    constants.KEY_BLANKED: ("blanked", "zset"),
     constants.KEY_RUN: ("run", "string"),
     constants.KEY_FINALIZERS: ("debts", "large_hash"),
     constants.KEY_CHILDREN: ("children", "zset"),
@@ -32,14 +37,64 @@ _DATA = {
 _SHARED = frozenset({"timers", "outbox"})
 # What an import builds anew, and what belongs to processes.
 _REBUILT = frozenset({"i", "ip", "is", "names", "t", "renewed", "q", "queues", "sent", "received"})
+_REBUILT |= {"it", "quiet", "moved"}
 _PASSING = frozenset({"meta", "calls", "offers", "workers", "fleet", "relay", "swept"})
+# Pending deletes and restores, which an export carries out first.
+_PASSING |= {"orders", "ordering", "wanted", "d"}
+_TIMERS_WITH_A_KEY = (constants.TIMER_OF_RUN, constants.TIMER_VALUE, constants.TIMER_DROP_VALUE)
 
 
-async def dump(store: Exclusive) -> AsyncGenerator[list[Record]]:
-    """Pages of all the records of a paused app."""
+async def dump(store: Exclusive, scratch: Path) -> AsyncGenerator[list[Record]]:
+    """Pages of all the records of a paused app. It is let go once Redis has been read.
+
+    What Redis has waits in the new file `scratch`, while a snapshot of the history store is read.
+    """
+    async with AsyncExitStack() as stack:
+        spool = stack.enter_context(closing(Spool(scratch)))
+        frozen: Frozen | None = None
+        if has_history := (await moving.backlog(store, 0)).paired:
+            while any(await asyncio.gather(*(catch_up(store, n) for n in range(store.partitions)))):
+                pass
+        async with aclosing(_in_redis(store, spool)) as pages:
+            async for records in pages:
+                # In a thread, so that a slow disk does not let the pause lapse.
+                await to_thread.run_sync(spool.add, records)
+        if has_history:
+            from perdure_streams.history import copying
+
+            frozen = await store.history.call(copying.Frozen)
+            stack.push_async_callback(to_thread.run_sync, frozen.close)
+        await store.unpause()
+        ordered = stack.enter_context(closing(_ordered(spool, frozen)))
+        while records := await to_thread.run_sync(_next_page, ordered):
+            yield records
+
+
+def _ordered(spool: Spool, frozen: "Frozen | None") -> Generator[Record]:
+    """An actor comes before its entries, and those that had moved before the rest."""
+    for actor in spool.actors():
+        yield actor
+        if frozen:
+            yield from frozen.stream(actor.subject, actor.fields, spool.has)
+    if frozen:
+        yield from frozen.runs(spool.has)
+        yield from frozen.large_values()
+    yield from spool.others()
+
+
+def _next_page(records: Generator[Record]) -> list[Record]:
+    page, size = [], 0
+    while size < PAGE_BYTES and (record := next(records, None)):
+        page.append(record)
+        size += record.size
+    return page
+
+
+async def _in_redis(store: Exclusive, spool: Spool) -> AsyncGenerator[list[Record]]:
     async with aclosing(store.key_pages()) as pages:
         async for keys in pages:
-            unread = [(partition, key, b"0") for partition, key in keys if _is_data(store, key)]
+            data = [(partition, key) for partition, key in keys if is_data(store, key)]
+            unread = [(*key, b"0") for key in await to_thread.run_sync(spool.unseen, data)]
             while unread:
                 records, unread = await _read_some(store, unread)
                 yield records
@@ -50,14 +105,14 @@ async def dump(store: Exclusive) -> AsyncGenerator[list[Record]]:
         yield records
 
 
-def _is_data(store: Exclusive, key: str) -> bool:
-    is_data = key[:2] in _DATA
-    if not is_data and key.partition(":")[0] not in _SHARED | _REBUILT | _PASSING:
+def is_data(store: Exclusive, key: str) -> bool:
+    found = key[:2] in _DATA
+    if not found and key.partition(":")[0] not in _SHARED | _REBUILT | _PASSING:
         raise Unreadable(
             f"The app {store.app} has a key, {key!r}, that this release of perdure does not know. "
             "Upgrade perdure, or move the key if it is not perdure's."
         )
-    return is_data
+    return found
 
 
 _Unread = list[tuple[int, str, bytes]]
@@ -70,10 +125,18 @@ async def _read_some(store: Exclusive, unread: _Unread) -> tuple[list[Record], _
     records, rest = [], []
     for (partition, key, _), (items, cursor, more) in zip(unread, replies, strict=True):
         if items:
-            records.append(Record(_DATA[key[:2]][0], key[2:], items))
+            records.append(_record(key, items))
         if more:
             rest.append((partition, key, cursor))
     return records, rest
+
+
+def _record(key: str, items: list[bytes]) -> Record:
+    record = Record(_DATA[key[:2]][0], key[2:], items)
+    with suppress(Unreadable):  # the file's writer says which record is damaged
+        if record.kind == "run" and "cold" in record.fields:
+            return record._replace(kind="stub")
+    return record
 
 
 async def _pages(
@@ -86,7 +149,7 @@ async def _pages(
 
 
 def _timer(member: bytes, due: bytes) -> Record:
-    has_key = member.startswith(constants.TIMER_OF_RUN.encode())
+    has_key = member[:1].decode() in _TIMERS_WITH_A_KEY
     subject = member.partition(b" ")[2] if has_key else member[1:]
     return Record("timer", subject.decode(), [member, due])
 
@@ -111,91 +174,3 @@ def _addressee(command: bytes) -> str:
     """The second part of a command as `commands.encode` stores it."""
     run: bytes = msgpack.unpackb(command, raw=True)[1]
     return run.decode()
-
-
-class Restorer:
-    """Writes the records of an import, and holds back those that need all the rest in place."""
-
-    def __init__(self, store: Exclusive) -> None:
-        self._store = store
-        self._orphans: list[Record] = []
-        self._commands: list[Record] = []
-
-    async def add(self, records: list[Record]) -> None:
-        self._commands += (record for record in records if record.kind == "letter")
-        self._orphans += (
-            Record("orphan", record.subject, [])
-            for record in records
-            if record.kind == "actor" and "fence" in record.fields
-        )
-        await self._write([record for record in records if record.kind != "letter"])
-
-    async def finish(self) -> None:
-        """Commands were posted before the owners were lost, so they go first."""
-        await self._write(self._commands)
-        await self._write(self._orphans)
-
-    async def _write(self, records: list[Record]) -> None:
-        store = self._store
-        requests = [transfer.restore(store, store.partition_of(r.home), r) for r in records]
-        if constants.REFUSED_FULL.encode() in await asyncio.gather(*requests):
-            raise LimitExceeded(
-                f"The memory of {store.label} is full. Raise maxmemory, and import again."
-            )
-
-
-@asynccontextmanager
-async def restoring(
-    topology: Topology, app: str, data_key: bytes, partitions: int | None, masks: str = ""
-) -> AsyncIterator[Restorer]:
-    """Nobody can open the app from before the first record until the block has ended well."""
-    proposal = Settings.new(topology, partitions)
-    found = await agree(topology, app, 0, proposal, importing=True)
-    async with Exclusive.on(app, topology, found) as store:
-        if not await store.pause([0]):
-            await store.pause(range(1, found.partitions))
-            await _require_empty(store)
-        # The new id tells a client that is still connected that its data key is out of date.
-        wrapped = wrap_key(data_key, topology.seal_key or "")
-        settings = replace(found, id=random_id(), wrapped_key=wrapped, importing=True, masks=masks)
-    await _replace_settings(store, settings)
-    async with Exclusive.on(app, topology, settings, store.session) as store:
-        await _wipe(store)
-        await store.pause([0])
-        restorer = Restorer(store)
-        yield restorer
-        await restorer.finish()
-        await store.unpause(imported=True)
-
-
-async def _require_empty(store: Exclusive) -> None:
-    async with aclosing(store.key_pages()) as pages:
-        async for keys in pages:
-            if any(_is_data(store, key) for _, key in keys):
-                raise ConfigError(
-                    f"The app {store.app} on {store.label} already has data, and an import never "
-                    "replaces or merges any. Import under another name, or into another server."
-                )
-    if workers := await store.live_workers():
-        raise ConfigError(f"{store.app} has running workers ({workers}). Stop them, then import.")
-
-
-async def _replace_settings(store: Exclusive, settings: Settings) -> None:
-    prefix, topology = key_prefix(store.app, 0), store.topology
-    async with direct(topology, topology.node(prefix)) as connection:
-        words = (*REPLACE.command(prefix, cached=False), store.session, *settings.fields(0))
-        if not await command(connection, *words):
-            raise Unavailable(f"Another process is importing {store.app}. Wait for it to end.")
-
-
-async def _wipe(store: Exclusive) -> None:
-    """Remove what an empty app, or an import that was cut short, has left."""
-    async for keys in store.key_pages():
-        doomed: dict[str, list[str]] = {}
-        for partition, key in keys:
-            if (partition, key) != (0, "meta"):
-                prefix = key_prefix(store.app, partition)
-                doomed.setdefault(prefix, []).append(prefix + key)
-        for prefix, names in doomed.items():
-            async with direct(store.topology, store.topology.node(prefix)) as connection:
-                await command(connection, "UNLINK", *names)

@@ -1,9 +1,8 @@
 """Having an app to oneself: other processes' calls wait, as they do through a failover."""
 
 import asyncio
-import hashlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Self
 
 from perdure_streams.errors import ConfigError, PerdureError, Unavailable
@@ -41,9 +40,16 @@ class Exclusive(Store):
     @classmethod
     @asynccontextmanager
     async def on(
-        cls, app: str, topology: Topology, settings: Settings, session: str | None = None
+        cls,
+        app: str,
+        topology: Topology,
+        settings: Settings,
+        session: str | None = None,
+        history: str | None = None,
     ) -> AsyncIterator[Self]:
-        store = cls(app, topology, await check_durability(topology, app), settings, Sanitizer())
+        """`history` is as for `Store.open`, but the stores are compared only when it is used."""
+        durability, history = await check_durability(topology, app), history or topology.history_url
+        store = cls(app, topology, durability, settings, Sanitizer(), history)
         store.session, store.relay, store._paused = session or store.session, _NoRelay(store), set()
         try:
             store.spawn(store._watch_batchers)
@@ -99,16 +105,9 @@ class Exclusive(Store):
             renewals = (self._pause(partition, again=True) for partition in self._paused)
             await asyncio.gather(*renewals, return_exceptions=True)
 
-    async def key_pages(self) -> AsyncGenerator[list[tuple[int, str]]]:
-        """Pages of the app's keys, each once, as its partition and what follows the prefix."""
-        seen = set[bytes]()
-        async with aclosing(scan(self, "*")) as pages:
-            async for keys in pages:
-                marks = {
-                    hashlib.blake2b(repr(k).encode(), digest_size=12).digest(): k for k in keys
-                }
-                yield [key for mark, key in marks.items() if mark not in seen]
-                seen.update(marks)
+    def key_pages(self) -> AsyncGenerator[list[tuple[int, str]]]:
+        """Pages of the app's keys, as `scan` gives them."""
+        return scan(self, "*")
 
 
 async def existing_settings(topology: Topology, app: str) -> Settings:

@@ -13,6 +13,7 @@ function writes.pause(at, stop)
   local milliseconds, prolongs = unpack(ARGV, at, stop)
   if prolongs == '1' and not paused() then return 'lapsed' end
   call('HSET', KEYS[1], 'holder', SESSION, 'until', format('%d', NOW + milliseconds))
+  if prolongs ~= '1' then call('HDEL', KEYS[1], 'mover') end -- it cannot end its turn now
   batch.wrote = true
   return call('HEXISTS', KEYS[1], 'importing') == 1 and 'importing' or 'ok'
 end
@@ -23,6 +24,12 @@ function writes.unpause(at, stop)
   call('HDEL', KEYS[1], 'holder', 'until')
   if completes_import == '1' then call('HDEL', KEYS[1], 'importing') end
   batch.wrote = true
+  return 'ok'
+end
+
+function writes.unpair()
+  call('HDEL', KEYS[1], 'history', 'stored', 'issued', 'mover', 'unlisted')
+  batch.stored, batch.wrote = false, true
   return 'ok'
 end
 
@@ -82,12 +89,15 @@ end
 
 -- Each of these takes a record's subject, and the first and last place of its items in ARGV. They are
 -- named for the kinds of record in an export file, where finalizers are `debts` and a command a `letter`.
+--
+-- In an app that has a history store, what had moved goes straight there, and records stay as they
+-- were. In any other it comes here: first its actor, then the moved entries, and then the rest.
 local restore = {}
 
-function restore.actor(address, at)
-  local actor = unpacked(ARGV[at])
+local function restore_actor(address, actor)
   actor.address, actors[address] = address, actor
   touch(actor)
+  if not batch.stored then actor.cold, actor.filed = nil, nil end
   if actor.needed and is_task(address) then call('SADD', P .. 'renewed', address) end
   set(actor, 'followed', nil)
   set(actor, 'fence', nil)
@@ -97,13 +107,42 @@ function restore.actor(address, at)
   end
 end
 
-function restore.run(id, at)
-  local run = unpacked(ARGV[at])
+function restore.actor(address, at) restore_actor(address, unpacked(ARGV[at])) end
+
+local function restore_run(id, run)
   run.id, run.clients, runs[id] = id, nil, run
   touch(run)
-  if not is_tombstone(run) then return end
-  run.indexed = run.phase -- so that saving does not list it
-  if not is_task(run.actor) then call('SADD', P .. KEY_TOMBSTONES .. run.actor, id) end
+  if not batch.stored and not run.inner then run.filed, run.let_go, run.result, run.pinned = nil, nil, nil, nil end
+  if is_tombstone(run) then run.indexed = run.phase end -- so that saving does not list it
+  local unlisted = run.strayed or (is_tombstone(run) and not is_task(run.actor))
+  if unlisted then call('SADD', P .. KEY_TOMBSTONES .. run.actor, id) end
+end
+
+function restore.run(id, at) restore_run(id, unpacked(ARGV[at])) end
+
+function restore.stub(id, at)
+  if batch.stored then call('SET', P .. KEY_RUN .. id, ARGV[at]) end
+end
+
+function restore.moved_run(id, at, stop)
+  local record, _, _, adoptions, task = unpack(ARGV, at, stop)
+  local run = unpacked(record)
+  if batch.stored then
+    gather('SADD', P .. 'names', run.name)
+    return later.count_moved(run, 1)
+  end
+  if task ~= '' then
+    local actor = unpacked(task)
+    actor.holes, actor.largest = nil, 0 -- its entries will tell
+    restore_actor(run.actor, actor)
+  end
+  local actor = get_actor(run.actor)
+  if not actor then return end
+  -- The entries of an actor that is being deleted are left out, so they do not lead to its runs.
+  if actor.deleting then run.strayed = '1' end
+  restore_run(id, run)
+  adoptions = unpacked(adoptions)
+  for i = 1, #adoptions, 2 do call('ZADD', P .. KEY_CHILDREN .. id, adoptions[i + 1], adoptions[i]) end
 end
 
 function restore.entries(address, at, stop)
@@ -116,6 +155,23 @@ end
 function restore.snapshot(address, at)
   local snapshot = ARGV[at]
   call('SET', P .. KEY_SNAPSHOT .. address, snapshot)
+end
+
+function restore.moved_entries(address, at, stop)
+  local actor, first, last = get_actor(address), unpack(ARGV, at + 1, at + 2)
+  restore.entries(address, at + 4, stop)
+  local holes, largest = last - first + 1, actor.largest
+  for i = at + 4, stop, 6 do
+    holes, largest = holes - 1, largest and math.max(largest, #ARGV[i + 4] + #ARGV[i + 5])
+  end
+  if holes > 0 then set(actor, 'holes', (actor.holes or 0) + holes) end
+  set(actor, 'largest', largest)
+end
+
+function restore.moved_snapshot(address, at) restore.snapshot(address, at + 2) end
+
+function restore.blanked(address, at, stop)
+  for i = at, stop, 2 do call('ZADD', P .. KEY_BLANKED .. address, ARGV[i + 1], ARGV[i]) end
 end
 
 function restore.debts(id, at, stop)

@@ -112,6 +112,7 @@ local function count_moved(run, count)
   local field = run.phase .. ':' .. run.name
   if call('HINCRBY', P .. 'moved', field, count) <= 0 then call('HDEL', P .. 'moved', field) end
 end
+later.count_moved = count_moved
 
 -- The entries stay in the history store, so the record keeps the payloads that scripts need of them.
 local function bring_back(id, stub, record, result, pinned, adoptions, task)

@@ -25,6 +25,11 @@ def unpause(store: Requester, partition: int, completes_import: bool) -> Awaitab
     return store.request(partition, "unpause", int(completes_import))
 
 
+async def unpair(store: Requester) -> None:
+    """Have an app that is being imported forget its history store."""
+    await store.request(0, "unpair")
+
+
 async def rewrap(store: Requester, wrapped_key: bytes) -> None:
     """Replace the app's wrapped data key, which is given in base64."""
     await store.request(0, "rewrap", wrapped_key)
