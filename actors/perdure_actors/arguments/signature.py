@@ -86,7 +86,7 @@ class Signature:
         self._signature = signature.replace(parameters=parameters)
         self._positional = [p.name for p in parameters if p.kind in _POSITIONAL]
         self._named = {p.name for p in parameters if p.kind in _NAMED}
-        self._has_defaults = any(p.default is not _EMPTY for p in parameters)
+        self.has_defaults = any(p.default is not _EMPTY for p in parameters)
         self._required = {
             p.name for p in parameters if p.default is _EMPTY and p.kind in (*_POSITIONAL, *_NAMED)
         }
@@ -160,7 +160,7 @@ class Signature:
         self, plain: dict[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> dict[str, Any]:
         """Put back the arguments that `dump` left out, since a deploy may change their default."""
-        if not self._has_defaults:
+        if not self.has_defaults:
             return plain
         stored = {}
         for name, value in self._bind(args, kwargs).items():

@@ -14,7 +14,6 @@ still unclaimed when replay has nothing more to deliver, the run parks.
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from itertools import count
 from operator import attrgetter
 from typing import Any
 
@@ -82,28 +81,26 @@ class Matcher:
         if record is not None and self._journal.policy_for(record) == "park":
             raise Shared(record)
         records, passed_over = self.unclaimed.get(step.name) or {}, None
-        for key in self._free_keys(identity):
+        occurrence = self._first_free.get(identity, 1)
+        while True:
+            key, occurrence = self._free_key(identity, occurrence)
             if (record := records.get(key)) is None:
                 key = self._same_effect(step.name, effect) or key
                 break
-            if self._is_own(step, identity, origin, record):
+            is_plainly_own = type(record) is kinds.Step and record.origin == origin
+            if is_plainly_own or self._is_own(step, identity, origin, record):
                 break
-            passed_over = passed_over or record
+            passed_over, occurrence = passed_over or record, occurrence + 1
         self._taken.add(key)
         return key, passed_over
 
-    def _free_keys(self, identity: str) -> Iterator[str]:
-        first, taken, aliases = (
-            self._first_free.get(identity, 1),
-            self._taken,
-            self._journal.aliases,
-        )
-        while f"{identity}.{first}" in taken:
-            first += 1
-        self._first_free[identity] = first
-        for occurrence in count(first):
-            if (key := f"{identity}.{occurrence}") not in taken and key not in aliases:
-                yield key
+    def _free_key(self, identity: str, occurrence: int) -> tuple[str, int]:
+        """The first from this occurrence on that no call has, and its occurrence."""
+        while (key := f"{identity}.{occurrence}") in self._taken or key in self._journal.aliases:
+            if self._first_free.get(identity, 1) == occurrence:
+                self._first_free[identity] = occurrence + 1
+            occurrence += 1
+        return key, occurrence
 
     def _same_effect(self, name: str, effect: str) -> str | None:
         records = self.unclaimed.get(name, ())
@@ -141,7 +138,7 @@ class Matcher:
     def next_record(self, name: str, identity: str, effect: str = "") -> Entry | None:
         """The record that a call of this step would claim."""
         records = self.unclaimed.get(name) or {}
-        key = next(self._free_keys(identity))
+        key, _ = self._free_key(identity, self._first_free.get(identity, 1))
         return records.get(key) or records.get(self._same_effect(name, effect) or "")
 
     # Finding candidates.

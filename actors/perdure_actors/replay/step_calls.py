@@ -37,7 +37,8 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
             except Shared as shared:
                 await scope.park(_two_functions(step.name, shared.record))
         call = replay.call(digest, step.name, key)
-        if not (call.recorded and scope.is_for_other_defaults(call, signature)):
+        may_differ = call.recorded and signature.has_defaults
+        if not (may_differ and scope.is_for_other_defaults(call, signature)):
             break
     call.step = step
     if not call.recorded:

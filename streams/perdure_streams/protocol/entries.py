@@ -398,6 +398,8 @@ def decode(
             if cls.own_fields > 1 and cls is not End:
                 raise TypeError("it has no info")  # defaults would pass for a failed step
             return cls(run.decode(), key, name, payload, seq, int(time))
+        if cls is Step and type(info) is list:  # most entries are
+            return Step(run.decode(), key, name, payload, seq, int(time), *info)
         return _make(cls, run.decode(), key, name, info, payload, seq, int(time))
     except (KeyError, ValueError, TypeError, msgpack.UnpackException) as error:
         raise damaged(seq) from error
