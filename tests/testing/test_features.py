@@ -1,11 +1,27 @@
 """What is built on the kernel works in the kit as it does on a server."""
 
 import asyncio
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 import pytest
 
-from perdure import App, Denied, Limit, Supervisor, lock, now, require_approval, step, testing
+from perdure import (
+    Actor,
+    App,
+    Denied,
+    Limit,
+    Supervisor,
+    Usage,
+    current_run,
+    current_step,
+    handler,
+    lock,
+    now,
+    require_approval,
+    step,
+    tag,
+    testing,
+)
 
 
 @pytest.fixture
@@ -27,6 +43,31 @@ async def test_an_approval_is_granted_after_days_or_times_out(app):
         assert await run.result() == "ann"
         with pytest.raises(Denied):
             await refund()
+
+
+async def test_tags_actors_and_usage_by_day(app):
+    @step
+    async def ask() -> None:
+        current_step().usage(1, 2, 0.5)
+
+    @app.actor
+    class Chat(Actor):
+        @handler
+        async def say(self) -> None:
+            await ask()
+            tag(day=str(now().day))
+
+    @app.task
+    async def nightly() -> None:
+        await Chat.ref(current_run().tags["chat"]).say()
+
+    app.schedule(nightly.options(tags={"chat": "ann"}), "0 3 * * *")
+    async with testing.env(app, start=datetime(2030, 5, 1, 12, tzinfo=UTC)) as t:
+        await t.advance(timedelta(days=3))
+        assert len([run async for run in app.runs(tags={"day": "3"}, since=date(2030, 5, 3))]) == 1
+        assert [key async for key in app.actors(Chat)] == ["ann"]
+        days = await app.usage("day", until=date(2030, 5, 4))
+        assert days == {"2030-05-02": Usage(1, 2, 0.5), "2030-05-03": Usage(1, 2, 0.5)}
 
 
 async def test_a_schedule_ticks_as_time_passes(app):

@@ -1,5 +1,6 @@
 """Finding runs and actors, in Redis and in the history store."""
 
+import sys
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from perdure_actors.client.client import Client
 from perdure_actors.client.queries import status_of
 from perdure_actors.model.status import Phase, Status
 from perdure_streams.errors import InvalidArguments
-from perdure_streams.protocol.ids import actor_address, home, split_address
+from perdure_streams.protocol.ids import actor_address, check_key, home, split_address
 from perdure_streams.protocol.tags import check_tags, tag_lines
 from perdure_streams.store.admin.scanning import actor_addresses
 from perdure_streams.store.operations import reading, searching
@@ -55,8 +56,8 @@ class Filter:
         if self.phase is not None and self.phase not in list(Phase):
             raise InvalidArguments(f"There is no phase {self.phase!r}. Use {', '.join(Phase)}.")
         for name in EXACT:
-            if not isinstance(value := getattr(self, name), str | None):
-                raise InvalidArguments(f"{name} is {value!r}. Give a string.")
+            if (value := getattr(self, name)) not in (None, ""):
+                check_key(f"The filter {name}", value, sys.maxsize)
         self.search  # noqa: B018 - it refuses bad tags and times
 
     @cached_property

@@ -29,6 +29,7 @@ from perdure.ops.inspect.timeline import Timeline, timeline
 from perdure.ops.inspect.tree import Node, tree
 from perdure_actors.client.stuck import why_stuck
 from perdure_actors.model.status import Phase
+from perdure_streams.protocol.tags import tag_lines
 
 BAR_COLUMNS = 20
 DETAIL_CHARS = 160
@@ -98,6 +99,7 @@ def _summary(line: Timeline) -> Table:
         "parent": status.parent,
         "project": status.project,
         "session": status.session,
+        "tags": ", ".join(tag_lines(status.tags)),
         "spent": (usage.tokens or usage.cost) and f"{usage.tokens:,} tokens, cost {usage.cost:g}",
         "budget": "; ".join(
             str(budget) if budget.run == status.id else f"{budget}, shared under {budget.run}"

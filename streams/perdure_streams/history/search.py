@@ -7,7 +7,7 @@ store/operations/searching.py, allow for that.
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import ColumnElement, Connection, Select, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Select, func, select
 
 from perdure_streams.history.database import Database
 from perdure_streams.history.engines import at_one_moment
@@ -61,9 +61,9 @@ def _check(app: int, term: Term) -> ColumnElement[bool]:
     if not isinstance(term, bytes):
         return term.is_(True)
     own = tags.alias().c
-    return exists().where(
-        own.tag == term, own.app == app, own.created == runs.c.created, own.run == runs.c.key
-    )
+    row = own.tag == term, own.app == app, own.created == runs.c.created, own.run == runs.c.key
+    # PostgreSQL would turn EXISTS into a join, and might start from this tag.
+    return select(own.app).where(*row).scalar_subquery().is_not(None)
 
 
 def newest(

@@ -7,6 +7,7 @@ from contextlib import aclosing
 
 import pytest
 
+from perdure import current_step
 from perdure.ops.inspect.text import harmless, one_line
 from perdure_streams.store.admin.retention import RetentionSweep
 from perdure_streams.store.operations import reading
@@ -92,6 +93,37 @@ async def test_ls_filters_and_limits(perdure, shop):
     listed = await perdure("ls", "-n", 1)
     assert "the signal go" in listed.out and "more than these 1" in listed.err
     assert "more than these 1" in (await perdure("ls", "-n", 1, "--json")).err
+
+
+async def test_finding_by_tag_time_and_key_and_adding_up_usage(perdure, deploy):
+    shop = deploy(SHOP.replace("return len(item)", "current_step().usage(3, 4, 0.5); return 1"))
+    shop.broken, shop.current_step = False, current_step
+    async with shop.app.worker():
+        await shop.flaky.options(id="a", project="acme", tags={"order": "1=2", "to": "eu"})("tea")
+        await shop.flaky.options(id="b", tags={"to": "eu"})("tea")
+        for key in ("c2", "c1", "d"):
+            await shop.Cart.ref(key).add.options(project=key)("tea")
+
+    async def ids(*words):
+        return [run["id"] for run in (await perdure("ls", "--json", *words)).json]
+
+    assert await ids("--tag", "to=eu", "--since", "1h") == ["b", "a"]
+    assert await ids("--tag", "to=eu", "--tag", "order=1=2", "--since", "2020-01-01") == ["a"]
+    assert await ids("--until", "1h") == await ids("--since", "2999-01-01T09:00+01:00") == []
+    assert "order=1=2, to=eu" in (await perdure("show", "a")).out
+    (await perdure("ls", "--tag", "order")).refused(1, "order=1234")
+    (await perdure("ls", "--since", "May")).refused(2, "2027-01-31")
+    assert (await perdure("actors", "Cart", "--prefix", "c")).out == "c1\nc2\n"
+    assert (await perdure("actors", "Cart", "--project", "d", "--json")).json == ["d"]
+    spent = {"input_tokens": 3, "output_tokens": 4, "cost": 0.5}
+    by_project = [{"project": None, **spent}, {"project": "acme", **spent}]
+    assert (await perdure("usage", "--json")).json == by_project
+    assert (await perdure("usage", "--by", "name")).out.split()[-4:] == [
+        "flaky",
+        "6",
+        "8",
+        "1.0000",
+    ]
 
 
 async def test_show_has_the_timeline_and_the_tree(perdure, shop):

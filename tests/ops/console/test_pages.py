@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from perdure import Actor, Budget, current_step, emit, handler, require_approval, step, wait_signal
 from perdure.ops.console import actions, pages
+from perdure_streams.errors import HistoryUnavailable
 from tests.support.processes import phase, until
 
 SECRET = "sk-ant-api03-" + "Zq8xW2" * 12
@@ -31,6 +32,27 @@ async def test_an_empty_app_has_every_page(web):
         assert response.status_code == 200
         assert 'class="empty"' in response.text
         assert "default-src 'none'" in response.headers["content-security-policy"]
+
+
+async def test_a_runs_tag_leads_to_the_runs_that_have_it(app, web):
+    @app.task
+    async def job() -> None: ...
+
+    async with app.worker():
+        for run_id, order in (("a", "1 & 2"), ("b", "3"), ("c", "1 & 2")):
+            await job.options(id=run_id, tags={"order": order})()
+    (url,) = links(await web.get("/run?id=a"), "/runs")
+    assert await listed(web, url) == ["c", "a"]
+    assert (await web.get("/runs?tag=order")).status_code == 400
+
+
+async def test_the_overview_stays_up_while_the_history_store_is_down(web, monkeypatch):
+    async def down(*_):
+        raise HistoryUnavailable("It is down.")
+        yield
+
+    monkeypatch.setattr(pages, "candidates", down)
+    assert "The history store is down" in (await web.get("/")).text
 
 
 async def test_filters_and_paging_find_every_match_once(app, web, monkeypatch):

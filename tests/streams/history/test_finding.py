@@ -1,9 +1,12 @@
 """Listings, tags and usage are the same wherever the runs are."""
 
 import asyncio
+from collections import Counter
 from contextlib import aclosing, contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
+import msgpack
 import pytest
 from sqlalchemy import event
 
@@ -11,6 +14,7 @@ from perdure import Actor, Unavailable, Usage, current_step, handler, step, tag,
 from perdure_actors.client.listing import Filter, statuses
 from perdure_streams.errors import HistoryUnavailable
 from perdure_streams.history import mover
+from perdure_streams.history.rows import Mark
 from perdure_streams.store.operations import moving, searching
 from tests.support.history import all_moved, keys, rows
 from tests.support.processes import phase
@@ -211,6 +215,37 @@ async def test_tags_and_usage_follow_a_resume_and_go_with_a_delete(app):
         await app.delete(Order, "1")
         assert await rows(app) == await app.usage() == {}
         assert await keys(app, "i*:*") == []
+
+
+async def test_usage_of_whole_days_and_of_their_parts_adds_up(app):
+    job, _ = declare(app)
+    async with app.worker():
+        run = await job.options(project="acme").spawn(1)
+        await run.result()
+        await all_moved(app)
+    start, hours = datetime(2020, 3, 1, tzinfo=UTC), range(0, 96, 5)
+    async with app:
+        store = app.client.store
+        partition = store.partition_of(run.id)
+        model = (await store.history.call(lambda db: db.runs(Mark(0, 0), [run.id])))[run.id]
+
+        def at(hour):
+            created = int(start.timestamp() + 3600 * hour) * 10**6
+            record = msgpack.packb(model.fields | {"created": created, "own_in": 2**hour % 999983})
+            return replace(model, id=f"h{hour}", record=record)
+
+        turn = await moving.begin_turn(store, partition, moving.ONLY_ORDERS)
+        await store.history.call(lambda db: db.write(turn._replace(runs=[*map(at, hours)])))
+        await moving.end_turn(store, turn, [], [])
+        for low, high in [(0, 96), (5, 75), (6, 76), (24, 48), (20, 30), (26, 41), (-50, 49)]:
+            since, until = (start + timedelta(hours=hour) for hour in (low, high))
+            expected = Counter()
+            for hour in hours:
+                if low <= hour < high:
+                    expected[f"2020-03-0{1 + hour // 24}"] += 2**hour % 999983
+            days = await app.usage("day", "acme", since, until)
+            assert {day: spent.input_tokens for day, spent in days.items()} == expected
+            assert await app.usage("day", "other", since, until) == {}
 
 
 async def test_a_row_whose_delete_is_pending_is_not_found(app, monkeypatch):

@@ -85,7 +85,7 @@ class Shop:
             await granted.result()
             await self.refund.options(id="asking").spawn()
             await until(app.approvals.pending)
-            await self.parent.options(id="parent", session="s").spawn()
+            await self.parent.options(id="parent", session="s", tags={"a": "b"}).spawn()
             await until(lambda: self.effects)
             await until(self.child_has_the_lock)
             await phase(await self.login.options(id="second").spawn("2"), "waiting")
@@ -106,6 +106,7 @@ class Shop:
             found = await self.listing()
             assert sorted(found, key=lambda s: s.id) == sorted(listing, key=lambda s: s.id)
             assert {run.id async for run in app.runs(session="s")} == {"parent", "child"}
+            assert [run.id async for run in app.runs(tags={"a": "b"})] == ["parent"]
         async with app.worker():
             assert await app.get_run("Till/main~queued").result() == 1601
             with pytest.raises(RunNotFound, match="retention"):
