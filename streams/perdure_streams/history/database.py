@@ -10,7 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from perdure_streams.errors import HistoryUnavailable, MustRestart
 from perdure_streams.history import engines, holding, writing
 from perdure_streams.history.rows import Loan, Mark, MovedRun, Segment, Turn, Written, key_of
-from perdure_streams.history.tables import apps, metadata, runs, segments, snapshots, turns
+from perdure_streams.history.tables import apps, metadata, of_app, runs, segments, snapshots, turns
 from perdure_streams.protocol.entries import FORMAT
 from perdure_streams.protocol.ids import random_id
 from perdure_streams.protocol.limits import MIB
@@ -23,7 +23,7 @@ _TURN = select(turns.c.turn).where(
     turns.c.store == bindparam("store"), turns.c.partition == bindparam("partition")
 )
 _RUNS = select(runs.c.id, runs.c.data).where(
-    runs.c.app == bindparam("app"), runs.c.key.in_(bindparam("keys", expanding=True))
+    of_app(runs, bindparam("app")), runs.c.key.in_(bindparam("keys", expanding=True))
 )
 _SEGMENTS = (
     select(segments.c.data)

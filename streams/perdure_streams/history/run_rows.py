@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Connection, Table, bindparam, delete, inse
 from sqlalchemy.dialects import postgresql, sqlite
 
 from perdure_streams.history.rows import DAY, key_of
-from perdure_streams.history.tables import AMOUNTS, runs, tags, usage
+from perdure_streams.history.tables import AMOUNTS, of_app, runs, tags, usage
 
 _SUMS = ("runs", *AMOUNTS)
 _DERIVED_FROM = [runs.c[name] for name in ("key", "created", "project", "name", "tags", *AMOUNTS)]
@@ -36,7 +36,7 @@ class RunRows:
     def remove(self, keys: Sequence[bytes]) -> None:
         if not keys:
             return
-        of_keys = delete(runs).filter_by(app=self._app).where(runs.c.key.in_(keys))
+        of_keys = delete(runs).where(of_app(runs, self._app), runs.c.key.in_(keys))
         gone = self._connection.execute(of_keys.returning(*_DERIVED_FROM)).mappings().all()
         if tag_rows := self._note(gone, -1):
             self._connection.execute(delete(tags).where(*_at_key(tags)), tag_rows)

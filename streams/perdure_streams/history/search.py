@@ -7,12 +7,12 @@ store/operations/searching.py, allow for that.
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import ColumnElement, Connection, Select, func, select
+from sqlalchemy import ColumnElement, Connection, Select, func, select, true
 
 from perdure_streams.history.database import Database
 from perdure_streams.history.engines import at_one_moment
 from perdure_streams.history.rows import DAY, Mark, key_of
-from perdure_streams.history.tables import AMOUNTS, NOT_DONE, TIMED, runs, tags, usage
+from perdure_streams.history.tables import AMOUNTS, NOT_DONE, of_app, runs, tags, usage
 from perdure_streams.protocol.constants import PHASE_DONE
 
 if TYPE_CHECKING:
@@ -36,14 +36,14 @@ def _terms(search: "Search") -> list[Term]:
         terms.append(runs.c.project == search.project.encode())
     if search.name is not None:
         terms.append(runs.c.name == search.name.encode())
-    return terms or [TIMED]
+    return terms or [true()]
 
 
 def _walk(app: int, term: Term, search: "Search") -> Select[Any]:
     """When the runs of one index were created, newest first."""
     table, found = (tags, tags.c.tag == term) if isinstance(term, bytes) else (runs, term)
     created = table.c.created
-    within = table.c.app == app, created >= search.since, created < search.until
+    within = of_app(table, app), created >= search.since, created < search.until
     return select(created).where(found, *within).order_by(created.desc())
 
 
@@ -75,7 +75,7 @@ def newest(
         first = _sparsest(connection, app, terms, search)
         query = _walk(app, first, search).add_columns(runs.c.id)
         if isinstance(first, bytes):
-            query = query.where(runs.c.app == app, runs.c.key == tags.c.run)
+            query = query.where(of_app(runs, app), runs.c.key == tags.c.run)
         query = query.where(*(_check(app, term) for term in terms if term is not first))
         if search.phase == PHASE_DONE:
             query = query.where(_check(app, runs.c.phase == PHASE_DONE))
@@ -111,7 +111,7 @@ def _sums(app: int, search: "Search", by: str, but: list[bytes]) -> Iterator[tup
     def of_runs(*conditions: ColumnElement[bool]) -> Select[Any]:
         group = (created // DAY if by == "day" else runs.c[by]).label("label")
         sums = (func.sum(runs.c[amount]) for amount in AMOUNTS)
-        return select(group, *sums).where(runs.c.app == app, *conditions).group_by("label")
+        return select(group, *sums).where(of_app(runs, app), *conditions).group_by("label")
 
     first, end = -(-since // DAY), until // DAY
     ends = [(since, until)]

@@ -16,7 +16,9 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    cast,
     literal_column,
+    select,
 )
 
 from perdure_streams.history.rows import MovedRun, key_of
@@ -130,9 +132,6 @@ Index(
 
 # A query can use a partial index only if it repeats the condition word for word.
 NOT_DONE = runs.c.phase != literal_column("'done'")
-# True of every row. It keeps PostgreSQL from taking the index by time for a look-up by key, as it
-# would for an app that its statistics do not know yet.
-TIMED = runs.c.created > literal_column("0")
 
 
 def _by_time(name: str, *first: ColumnElement[Any], only: ColumnElement[bool] | None) -> None:
@@ -140,7 +139,7 @@ def _by_time(name: str, *first: ColumnElement[Any], only: ColumnElement[bool] | 
     Index(f"perdure_runs_by_{name}", *columns, sqlite_where=only, postgresql_where=only)
 
 
-_by_time("time", only=TIMED)
+_by_time("time", only=None)
 _by_time("name", runs.c.name, only=None)
 _by_time("phase", runs.c.phase, only=NOT_DONE)
 _by_time("project", runs.c.project, only=runs.c.project.is_not(None))
@@ -168,6 +167,15 @@ usage = Table(
     *(Column(amount, Double, nullable=False) for amount in AMOUNTS),
     sqlite_with_rowid=False,
 )
+
+
+def of_app(table: Table, app: Any) -> ColumnElement[bool]:
+    """For a statement that has a choice of indexes.
+
+    Until its statistics know an app, PostgreSQL takes it to have no rows, and would read them all
+    to find some. It cannot look into a subquery, so it plans for an average app.
+    """
+    return table.c.app == select(cast(app, Integer)).scalar_subquery()
 
 
 def run_columns(run: MovedRun) -> dict[str, Any]:

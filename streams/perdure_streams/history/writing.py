@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Table, bindparam, delete, inse
 from perdure_streams.history import holding
 from perdure_streams.history.rows import Loan, Order, Segment, Turn, Written, key_of
 from perdure_streams.history.run_rows import RunRows
-from perdure_streams.history.tables import holders, run_columns, runs, segments, snapshots
+from perdure_streams.history.tables import holders, of_app, run_columns, runs, segments, snapshots
 from perdure_streams.protocol import constants
 from perdure_streams.vault import Vault
 
@@ -63,7 +63,7 @@ class Work:
 
     def _delete(self, connection: Connection, table: Table, by: str, keys: list[bytes]) -> None:
         if keys:
-            connection.execute(delete(table).filter_by(app=self._app).where(table.c[by].in_(keys)))
+            connection.execute(delete(table).where(of_app(table, self._app), table.c[by].in_(keys)))
 
     def _carry_out(self, connection: Connection, run_rows: RunRows, orders: list[Order]) -> Written:
         of_runs = [order for order in orders if order.kind == constants.ORDER_RUN]

@@ -15,6 +15,7 @@ from perdure_actors.client.listing import Filter, statuses
 from perdure_streams.errors import HistoryUnavailable
 from perdure_streams.history import mover
 from perdure_streams.history.rows import Mark
+from perdure_streams.store.admin.retention import RetentionSweep
 from perdure_streams.store.operations import moving, searching
 from tests.support.history import all_moved, keys, rows
 from tests.support.processes import phase
@@ -246,6 +247,20 @@ async def test_usage_of_whole_days_and_of_their_parts_adds_up(app):
             days = await app.usage("day", "acme", since, until)
             assert {day: spent.input_tokens for day, spent in days.items()} == expected
             assert await app.usage("day", "other", since, until) == {}
+
+
+async def test_tags_and_usage_go_with_retention(app):
+    job, _ = declare(app)
+    async with app.worker():
+        store = app.client.store
+        await job.options(tags={"order": "1"})(1)
+        await all_moved(app)
+        assert {"tags", "usage"} <= (await rows(app)).keys()
+        for partition in range(store.partitions):
+            await RetentionSweep(store, partition, 0).run(0)
+        await all_moved(app)
+        assert await rows(app) == await app.usage() == {}
+        assert await keys(app, "i*:*") == []
 
 
 async def test_a_row_whose_delete_is_pending_is_not_found(app, monkeypatch):
