@@ -1,5 +1,6 @@
 """Finding and counting runs in the history store."""
 
+import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable
@@ -31,7 +32,7 @@ PROJECTS, NAMES = 200, 5
 #: One run in so many has failed.
 RARE = 1001
 #: The runs of a turn: while loading, and in the last turns, which are timed and are a mover's size.
-BULK, TURN, TIMED_TURNS = 5000, 256, 8
+BULK, TURN, TIMED_TURNS = 20_000, 256, 8
 MONTH = datetime(2026, 1, 1, tzinfo=UTC), datetime(2026, 2, 1, tzinfo=UTC)
 
 
@@ -78,8 +79,9 @@ async def _write(store: Store, runs: list[MovedRun]) -> float:
     """Store them in one turn, as a mover does. Returns the seconds that the database took."""
     begun = await moving.begin_turn(store, 0, moving.ONLY_ORDERS)
     assert begun is not None
+    database = await store.history.call(lambda database: database)
     turn, began = begun._replace(runs=runs), time.perf_counter()
-    await store.history.call(lambda database: database.write(turn))
+    await asyncio.to_thread(database.write, turn)  # a bulk turn may outlast a call's patience
     took = time.perf_counter() - began
     await moving.end_turn(store, turn, [], [])
     return took
