@@ -14,7 +14,7 @@ COPY streams/ streams/
 COPY actors/ actors/
 COPY supervisor/ supervisor/
 COPY perdure/ perdure/
-RUN python -m venv /opt/venv && /opt/venv/bin/pip install -q -c constraints.txt .
+RUN python -m venv /opt/venv && /opt/venv/bin/pip install -q -c constraints.txt '.[postgres]'
 WORKDIR /opt/app
 COPY --from=app / ./
 # A folder that has been developed in holds keys and data. Only what is left reaches the image.

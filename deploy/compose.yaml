@@ -1,4 +1,4 @@
-# docs/deploy.md has the commands, and the four secrets to put in deploy/.env.
+# docs/deploy.md has the commands, and the five secrets to put in deploy/.env.
 name: perdure
 
 x-app: &app
@@ -13,6 +13,7 @@ x-app: &app
       required: false
   depends_on:
     redis: {condition: service_healthy}
+    postgres: {condition: service_healthy}
   restart: unless-stopped
   init: true
   read_only: true
@@ -23,6 +24,7 @@ x-app: &app
 x-environment: &environment
   PERDURE_APP: ${PERDURE_APP:-main:app}
   PERDURE_URL: redis://:${REDIS_PASSWORD:?make one with openssl rand -hex 32}@redis:6379
+  PERDURE_HISTORY_URL: postgresql://perdure:${POSTGRES_PASSWORD:?make one with openssl rand -hex 32}@postgres:5432/perdure
   PERDURE_SEAL_KEY: ${PERDURE_SEAL_KEY:?make one with openssl rand -hex 32}
 
 services:
@@ -54,6 +56,22 @@ services:
       - ./redis.conf:/etc/redis/redis.conf:ro
       - ./repair-log.sh:/etc/redis/repair-log.sh:ro
       - redis:/data
+    restart: unless-stopped
+
+  # The history store.
+  postgres:
+    image: postgres:17
+    environment:
+      POSTGRES_USER: perdure
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?make one with openssl rand -hex 32}
+    healthcheck:
+      # Over TCP, which the image keeps closed while it makes the database.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --port, "5432", --username, perdure]
+      interval: 5s
+      start_period: 10m
+    ports: ["127.0.0.1:5432:5432"]
+    volumes:
+      - postgres:/var/lib/postgresql/data
     restart: unless-stopped
 
   worker:
@@ -114,5 +132,6 @@ services:
 
 volumes:
   redis:
+  postgres:
   prometheus:
   grafana:

@@ -4,6 +4,7 @@ kind: Kustomization
 
 resources:
   - kubernetes/redis.yaml
+  - kubernetes/postgres.yaml
   - kubernetes/worker.yaml
   - kubernetes/console.yaml
   - kubernetes/autoscaler.yaml

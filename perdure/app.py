@@ -110,7 +110,7 @@ class App:
         self.sanitizer = Sanitizer(secret_keys, secret_patterns)
         self.registry.propagation = Propagation(propagate)
         self.processes = Processes(name)
-        self.reporter = Reporter(lambda: self.approvals.count())
+        self.reporter = Reporter(lambda: self.approvals.count(), lambda: self.hot)
         if not isinstance(middleware, list | tuple):
             raise ConfigError(
                 f"middleware is {middleware!r}. Give a list, like middleware=[Audit()]."

@@ -212,7 +212,20 @@ def fleet_health() -> dashboard.Dashboard:
         ),
     ]
     rows = {"Now": now, "Is it keeping up?": keeping_up, "What is stuck?": stuck}
-    return board("fleet", "fleet health", rows | {"Failures": failures, "Redis": server})
+    rows |= {"Failures": failures, "Redis": server, "History store": history_store()}
+    return board("fleet", "fleet health", rows)
+
+
+def history_store() -> list[stat.Panel | timeseries.Panel]:
+    pending = {kind: fleet(f"pending_{kind}") for kind in ("deletes", "restores")}
+    late = {"oldest": fleet("move_overdue_seconds")}
+    return [
+        graph("History store up", "1 if it answered.", "short", {"up": fleet("history_up")}),
+        graph("Moving lag", "How long the next thing to move has been due.", "s", late),
+        graph("Pending", "What waits for the history store.", "short", pending),
+        graph("Runs moved", "Finished runs.", "ops", {"runs": rate("moved_runs_total")}),
+        graph("Bytes moved", "Entries and snapshots.", "Bps", {"bytes": rate("moved_bytes_total")}),
+    ]
 
 
 def agents_and_cost() -> dashboard.Dashboard:

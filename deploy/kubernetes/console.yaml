@@ -40,6 +40,11 @@ spec:
                 secretKeyRef: {name: perdure, key: REDIS_PASSWORD}
             - name: PERDURE_URL
               value: redis://:$(REDIS_PASSWORD)@perdure-redis:6379
+            - name: POSTGRES_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: perdure, key: POSTGRES_PASSWORD}
+            - name: PERDURE_HISTORY_URL
+              value: postgresql://perdure:$(POSTGRES_PASSWORD)@perdure-postgres:5432/perdure
             - name: PERDURE_SEAL_KEY
               valueFrom:
                 secretKeyRef: {name: perdure, key: PERDURE_SEAL_KEY}

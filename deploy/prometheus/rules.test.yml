@@ -65,7 +65,52 @@ tests:
           - exp_labels: {app: ill, server: r, severity: critical}
             exp_annotations:
               summary: "r has used 90% of its maxmemory."
-              action: Raise maxmemory, set retention=, or delete finished runs before new work is refused.
+              action: Raise maxmemory before new work is refused, and have `perdure doctor` check the history store.
+
+  - name: PerdureHistoryUnreachable
+    interval: 1m
+    input_series:
+      - {series: 'perdure_fleet_history_up{app="ill"}', values: "0x20"}
+      - {series: 'perdure_fleet_history_up{app="well"}', values: "0 1x20"}
+    alert_rule_test:
+      - {alertname: PerdureHistoryUnreachable, eval_time: 1m, exp_alerts: []}
+      - alertname: PerdureHistoryUnreachable
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {app: ill, severity: critical}
+            exp_annotations:
+              summary: "The history store of ill does not answer."
+              action: Check the database and its disk. Meanwhile nothing leaves Redis, and what has moved cannot be read.
+
+  - name: PerdureMovingLate
+    interval: 1m
+    input_series:
+      - {series: 'perdure_fleet_move_overdue_seconds{app="ill"}', values: "900x20"}
+      - {series: 'perdure_fleet_move_overdue_seconds{app="well"}', values: "599x20"}
+    alert_rule_test:
+      - {alertname: PerdureMovingLate, eval_time: 9m, exp_alerts: []}
+      - alertname: PerdureMovingLate
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {app: ill, severity: warning}
+            exp_annotations:
+              summary: "Moving to the history store of ill is 15m 0s behind."
+              action: Look for "Nothing moves" in the workers' logs, then at the database's load, before Redis fills.
+
+  - name: PerdureDeletesPending
+    interval: 1m
+    input_series:
+      - {series: 'perdure_fleet_pending_deletes{app="ill"}', values: "3x40"}
+      - {series: 'perdure_fleet_pending_deletes{app="well"}', values: "3x20 0 3x20"}
+    alert_rule_test:
+      - {alertname: PerdureDeletesPending, eval_time: 29m, exp_alerts: []}
+      - alertname: PerdureDeletesPending
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {app: ill, severity: warning}
+            exp_annotations:
+              summary: "ill has had deletes pending for half an hour."
+              action: Run `perdure doctor`. What was deleted is still in the history store until a worker reaches that.
 
   - name: PerdureBacklogOld
     interval: 1m

@@ -34,7 +34,31 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.server }} has used {{ $value | humanizePercentage }} of its maxmemory."
-          action: Raise maxmemory, set retention=, or delete finished runs before new work is refused.
+          action: Raise maxmemory before new work is refused, and have `perdure doctor` check the history store.
+
+      - alert: PerdureHistoryUnreachable
+        expr: max by (app) (perdure_fleet_history_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The history store of {{ $labels.app }} does not answer."
+          action: Check the database and its disk. Meanwhile nothing leaves Redis, and what has moved cannot be read.
+
+      - alert: PerdureMovingLate
+        expr: max by (app) (perdure_fleet_move_overdue_seconds) > 600
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Moving to the history store of {{ $labels.app }} is {{ $value | humanizeDuration }} behind."
+          action: Look for "Nothing moves" in the workers' logs, then at the database's load, before Redis fills.
+
+      - alert: PerdureDeletesPending
+        expr: max by (app) (perdure_fleet_pending_deletes) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.app }} has had deletes pending for half an hour."
+          action: Run `perdure doctor`. What was deleted is still in the history store until a worker reaches that.
 
       - alert: PerdureBacklogOld
         expr: max by (app, queue) (perdure_fleet_backlog_age_seconds) > 60

@@ -24,10 +24,12 @@ from tests.ops.programs import DEPLOY, PATH, ROOT, output, program, running
 from tests.ops.scraping import get, scrape, status
 from tests.ops.test_repair_log import log_checker
 from tests.support.servers import HOST, logs, server_program, wait_until
+from tests.support.servers.postgres import PostgresServer, programs
 
 pytestmark = pytest.mark.slow
 
 NAMES = ("REDIS_PASSWORD", "PERDURE_SEAL_KEY", "PERDURE_CONSOLE_TOKEN", "GRAFANA_PASSWORD")
+NAMES += ("POSTGRES_PASSWORD",)
 SECRETS = {name: secrets.token_hex(32) for name in NAMES}
 COMPOSE = ("--env-file", os.devnull, "-f", DEPLOY / "compose.yaml", "config", "--format", "json")
 #: What a worker may take after --grace: the drain's last half second, and `Worker._leave`.
@@ -156,12 +158,15 @@ class Machine(ExitStack):
 
     def __init__(self, image, folder, port):
         super().__init__()
-        self.image, self.ports = image, {n: port() for n in (6379, 8642, 9090, 9464)}
+        self.image, self.ports = image, {n: port() for n in (5432, 6379, 8642, 9090, 9464)}
         self.folder, self.tools = folder, log_checker(folder)
         self.places = {
             "0.0.0.0": HOST,
             "@redis:": f"@{HOST}:",
             "@perdure-redis:": f"@{HOST}:",
+            "@postgres:": f"@{HOST}:",
+            "@perdure-postgres:": f"@{HOST}:",
+            "pg_isready": str(programs() / "pg_isready"),
             "docker-entrypoint.sh": "env",
             "redis-server": server_program(),
             "/etc/redis": str(DEPLOY),
@@ -171,7 +176,7 @@ class Machine(ExitStack):
         }
 
     def local(self, text):
-        text = re.sub(r"\b(6379|8642|9090|9464)\b", lambda m: str(self.ports[int(m[0])]), text)
+        text = re.sub(r"\b(5432|6379|8642|9090|9464)\b", lambda m: str(self.ports[int(m[0])]), text)
         return re.sub("|".join(map(re.escape, self.places)), lambda m: self.places[m[0]], text)
 
     def _options(self, env):
@@ -192,6 +197,14 @@ class Machine(ExitStack):
         assert self.run(check, {}).returncode != 0, "It needs no password"
         return process
 
+    def start_postgres(self, check, env):
+        """As the image's entry point does: one user, with a password and a database of its name."""
+        server = PostgresServer()
+        server.password, self.ports[5432] = env["POSTGRES_PASSWORD"], server.port
+        assert self.run(check, {}).returncode != 0
+        self.enter_context(server)._execute(f"CREATE DATABASE {env['POSTGRES_USER']}")
+        assert self.run(check, {}).returncode == 0
+
     def cut_power(self, server, command, check, env):
         """Tear the log and start Redis again. Returns the new process."""
         server.kill()
@@ -206,6 +219,7 @@ class Machine(ExitStack):
         done = self.run([*self.image.entrypoint, "spawn", "answer", '"up"', "--wait"], env)
         assert "UP" in done.stdout, done.stderr
         wait_until(lambda: scrape(self.ports[9464])("runs_total", name="answer", outcome="done"))
+        wait_until(lambda: scrape(self.ports[9464])("fleet_history_up"))
         assert wait_until(lambda: status(self.ports[8642], "/")) == 401
         token = SECRETS["PERDURE_CONSOLE_TOKEN"]
         assert status(self.ports[8642], "/", Authorization=f"Bearer {token}") == 200
@@ -220,6 +234,8 @@ def test_composes_commands_serve_an_app_whose_runs_outlive_power_cuts(
     redis, worker, console = (compose[name] for name in ("redis", "worker", "console"))
     env = worker["environment"]
     with Machine(image, tmp_path, port) as machine:
+        postgres = compose["postgres"]
+        machine.start_postgres(postgres["healthcheck"]["test"][1:], postgres["environment"])
         check = ["sh", "-c", redis["healthcheck"]["test"][1]]
         start = ([*redis["entrypoint"], *redis["command"]], check, redis["environment"])
         server = machine.start_redis(*start)
@@ -253,7 +269,7 @@ def resolve(container, manifests):
     for item in container["env"]:
         secret = item.get("valueFrom", {}).get("secretKeyRef")
         env[item["name"]] = SECRETS[secret["key"]] if secret else expand(item["value"])
-    return [*map(expand, container.get("command") or container["args"])], env
+    return [*map(expand, container.get("command") or container.get("args", ()))], env
 
 
 def passes(machine, container, probe):
@@ -274,6 +290,8 @@ def test_the_manifests_commands_serve_an_app_and_pass_their_probes(
     files = {name for item in yaml.safe_load_all(manifests) for name in item.get("data", ())}
     assert {"redis.conf", "repair-log.sh"} <= files
     with Machine(image, tmp_path, port) as machine:
+        check = containers["postgres"].pop("readinessProbe")["exec"]["command"]
+        machine.start_postgres(check, resolve(containers["postgres"], manifests)[1])
         command, env = resolve(containers["redis"], manifests)
         check = containers["redis"].pop("readinessProbe")["exec"]["command"]
         machine.cut_power(machine.start_redis(command, check, env), command, check, env)

@@ -121,7 +121,7 @@ async def import_into(
         if summary.large_values and not (history or topology.history_url):
             raise ConfigError(
                 f"{archive.path} has large values ({summary.large_values:,}), which only a history "
-                "store can hold. Set PERDURE_HISTORY_URL, or add --history."
+                "store can hold. Set PERDURE_HISTORY_URL, and import again."
             )
         try:
             data_key = open_key(archive.header.wrapped_key, seal_key(topology))

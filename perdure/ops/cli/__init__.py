@@ -43,7 +43,8 @@ COMMANDS = {
     },
     "Operate": {
         "check": ("check:check", "Try new code on stored runs and actors, read-only."),
-        "doctor": ("doctor:doctor", "Check the server, the seal key and the workers."),
+        "doctor": ("doctor:doctor", "Check both stores, the seal key and the workers."),
+        "history": ("history:history", "Go on after one store has been restored from a backup."),
         "export": ("archive:export_", "Write all of an app's data to an archive."),
         "import": ("archive:import_", "Fill an app that has no data from an archive."),
         "rotate-key": ("archive:rotate_key", "Move an app to a new seal key."),

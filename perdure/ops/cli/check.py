@@ -18,7 +18,6 @@ from perdure.ops.cli.output import draw, print_json, table, text
 from perdure.ops.inspect.advice import for_operators
 from perdure_actors.client.listing import Filter
 from perdure_actors.model.definitions import Registry
-from perdure_streams.errors import ConfigError
 
 
 def check(
@@ -81,12 +80,7 @@ async def _load_states(found: Check, registry: Registry, name: str | None) -> No
         if definition.actor is None:
             return
         name = definition.actor.name
-    try:
-        await found.states(name)
-    except ConfigError as error:
-        raise ConfigError(
-            f"{error} To check no actors, and need no SCAN, add --runs-only."
-        ) from None
+    await found.states(name)
 
 
 def _advised(findings: Findings) -> list[Trouble]:

@@ -1,7 +1,9 @@
 """`perdure doctor`."""
 
+import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Literal
 
@@ -17,16 +19,19 @@ from perdure.ops.cli.output import coloured, draw, print_json, table, text
 from perdure.ops.inspect.text import duration
 from perdure_actors.api.system_actors import SYSTEM_QUEUE
 from perdure_actors.model.status import Phase
-from perdure_streams.errors import ConfigError, Unreadable
+from perdure_streams.errors import ConfigError, PerdureError, Unreadable
 from perdure_streams.store.admin.pause import NoSuchApp, existing_settings
-from perdure_streams.store.operations import fleet, reading
+from perdure_streams.store.operations import fleet, reading, stats
 from perdure_streams.store.servers.durability import Durability, check_durability, describe
 from perdure_streams.store.servers.topology import Topology
 from perdure_streams.store.settings import Settings
 from perdure_streams.store.store import Store
+from perdure_streams.vault import Vault
 
 # A worker beats several times a second, so this is worth a word even while its lease lasts.
 SILENT_MS = 2000
+# Workers look for what is due every few seconds at most.
+LATE_SECONDS = 60
 # With a problem in one of these, the app cannot be opened.
 _ESSENTIAL = ("version", "role", "scripts")
 
@@ -42,7 +47,7 @@ class Check:
 
 
 def doctor(app: options.AppOption = None, as_json: options.JsonOption = False) -> None:
-    """Check the server's settings, the seal key and the workers. It exits with 1 on a problem."""
+    """Check both stores, the seal key and the workers. It exits with 1 on a problem."""
     checks = uvloop.run(_examine(find_app(app)))
     if as_json:
         print_json([asdict(check) for check in checks])
@@ -66,25 +71,38 @@ async def _examine(app: App) -> list[Check]:
 
 async def _data(app: App, topology: Topology) -> list[Check]:
     try:
-        Settings.new(topology, None)
+        settings = Settings.new(topology, None)
     except ConfigError as error:
         return [Check("seal key", "problem", str(error))]
     try:
         # Opening the app would create it, and bind it to this seal key and these partitions.
-        await existing_settings(topology, app.name)
+        settings = await existing_settings(topology, app.name)
     except NoSuchApp as error:
         return [
             Check("app", "warning", f"{error} Its first use creates it."),
             Check("seal key", "ok", "It would do for a new app."),
+            await _unused_history(app, topology, settings),
         ]
     except ConfigError as error:
         return [Check("app", "problem", str(error))]
     # The server has been judged already, and the rest is worth knowing even if it failed.
     relaxed, partitions = Durability(topology, relaxed=True), wanted_partitions()
     try:
-        async with Store.open(app.name, topology, app.sanitizer, partitions, relaxed) as store:
-            opened = Check("seal key", "ok", f"It opens the data of {app.name}.")
-            return [opened, *[check async for check in _fleet(app, store)]]
+        async with Store.open(
+            app.name,
+            topology,
+            app.sanitizer,
+            partitions,
+            relaxed,
+            app.history_url,
+            check_history=False,
+        ) as store:
+            checks = [Check("seal key", "ok", f"It opens the data of {app.name}.")]
+            if settings.has_history:
+                checks += [await _history(store), await _moving(app, store)]
+            else:
+                checks.append(await _unused_history(app, topology, settings))
+            return checks + [check async for check in _fleet(app, store)]
     except (ConfigError, Unreadable) as error:
         return [Check("seal key", "problem", str(error))]
 
@@ -104,6 +122,44 @@ async def _server(topology: Topology, app: str) -> AsyncIterator[Check]:
             else:
                 waived = accepted and found.level == "unsafe"
                 yield Check(found.topic, "warning" if waived else "problem", words, found.fix)
+
+
+async def _history(store: Store) -> Check:
+    try:
+        label = await stats.ask_history(store)
+    except PerdureError as error:
+        return Check("history", "problem", str(error))
+    return Check("history", "ok", f"Reached {label}, which is that of {store.app}.")
+
+
+async def _unused_history(app: App, topology: Topology, settings: Settings) -> Check:
+    """Using the database would bind the app to it, and the URL may be wrong."""
+    if app.history_url is None and topology.history_url is None:
+        words = "There is no history store, so Redis keeps all of the past in memory. Give it one:"
+        fix = ("PERDURE_HISTORY_URL=postgresql://USER:PASSWORD@HOST/DATABASE",)
+        return Check("history", "warning", words, fix)
+    if app.history_url is None and not topology.has_history:
+        return Check("history", "ok", "The embedded server's own will be made when it is needed.")
+    from perdure_streams.history.database import Database
+
+    url = app.history_url or topology.history_url or ""
+    vault = Vault(settings.data_key(topology), app.sanitizer)
+    try:
+        with closing(Database(url, app.name, settings.id, settings.partitions, vault)) as database:
+            await asyncio.to_thread(database.try_attaching)
+    except PerdureError as error:
+        return Check("history", "problem", str(error))
+    return Check("history", "ok", f"Reached {database.label}. {app.name} has yet to use it.")
+
+
+async def _moving(app: App, store: Store) -> Check:
+    waiting = await stats.to_move(store)
+    late = waiting.late(app.hot)
+    words = f"It is {duration(late * 1000)} behind." if late >= 1 else "It is up to date."
+    words += f" Pending: {waiting.deletes:,} deletes and {waiting.restores:,} restores."
+    if late < LATE_SECONDS and not waiting.deletes:
+        return Check("moving", "ok", words)
+    return Check("moving", "warning", f"{words} That needs a worker, and the history store.")
 
 
 async def _fleet(app: App, store: Store) -> AsyncIterator[Check]:

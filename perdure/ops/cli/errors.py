@@ -22,4 +22,4 @@ def give_up(error: Exception) -> NoReturn:
         raise error
     print("perdure:", one_line(for_operators(str(error))), file=sys.stderr)
     codes: dict[type, int] = {Refused: BAD_USAGE, Unavailable: UNREACHABLE}
-    sys.exit(codes.get(type(error), FAILED))
+    sys.exit(next((code for kind, code in codes.items() if isinstance(error, kind)), FAILED))

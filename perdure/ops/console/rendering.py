@@ -16,10 +16,11 @@ from perdure.ops.inspect.text import ago, duration, harmless
 from perdure.ops.inspect.views import jsonable
 from perdure_actors.errors import RunNotFound
 from perdure_actors.model.status import Phase, moment
-from perdure_streams.errors import Unavailable
+from perdure_streams.errors import HistoryUnavailable, Unavailable
 from perdure_streams.protocol.ids import split_address
 
 _CODES: dict[type[Exception], int] = {RunNotFound: 404, Unavailable: 503}
+_TITLES = {404: "Not found", 503: "The server cannot be reached"}
 
 
 def app_of(request: Request) -> App:
@@ -92,8 +93,10 @@ async def problem(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         code, message = error.status_code, error.detail
     else:
-        code = _CODES.get(type(error), 400)
+        code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), 400)
         message = for_operators(app_of(request).sanitizer.text(str(error)))
     if request.method == "POST":
         return PlainTextResponse(harmless(message), code)
-    return page(request, "problem", code, code=code, message=message)
+    history = isinstance(error, HistoryUnavailable)
+    title = "The history store is down" if history else _TITLES.get(code, "This cannot be shown")
+    return page(request, "problem", code, title=title, message=message)

@@ -6,7 +6,7 @@ from itertools import accumulate
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from perdure.ops.metrics.fleet import Fleet
+from perdure.ops.metrics.fleet import Fleet, History
 from perdure.ops.metrics.meter import BATCH_SIZES, COMMIT_MS, RUN_MS, STEP_MS, Table
 from perdure.ops.metrics.sharing import Reading
 from perdure_actors.model.status import NANO
@@ -34,6 +34,8 @@ class Families:
         if self._fleet is not None:
             yield from self._fleet_runs(self._fleet)
             yield from self._fleet_capacity(self._fleet)
+            if self._fleet.history is not None:
+                yield from self._fleet_history(self._fleet.history)
 
     def _work(self, tables: dict[str, Table]) -> Iterator[Metric]:
         counter, histogram = self._counter, self._histogram
@@ -82,6 +84,9 @@ class Families:
         yield histogram(
             "commit_batch_size", "Its operations.", "", tables["batches"], BATCH_SIZES, 1
         )
+        moves = tables["moves"]
+        yield counter("moved_runs", "Runs moved to the history store.", "", _column(moves))
+        yield counter("moved_bytes", "Entries and snapshots moved there.", "", _column(moves, 1))
         pulses = self._reading.pulses
         yield gauge("slots", "Runs that may work at once.", "", {(): sum(p.slots for p in pulses)})
         yield gauge("slots_busy", "Slots in use.", "", {(): sum(p.busy for p in pulses)})
@@ -114,6 +119,15 @@ class Families:
         yield gauge("fleet_memory_bytes", "Memory that a primary uses.", "server", used)
         limits: Series = {(server,): m.limit for server, m in memory}
         yield gauge("fleet_memory_limit_bytes", "Its maxmemory; 0 is none.", "server", limits)
+
+    def _fleet_history(self, history: History) -> Iterator[Metric]:
+        for name, meaning, value in (
+            ("history_up", "Whether the history store answered.", history.up),
+            ("move_overdue_seconds", "How long the next thing to move has been due.", history.late),
+            ("pending_deletes", "Orders that wait for the history store.", history.deletes),
+            ("pending_restores", "Moved runs that commands wait for.", history.restores),
+        ):
+            yield self._gauge(f"fleet_{name}", meaning, "", {(): value})
 
     def _counter(self, name: str, meaning: str, labels: str, series: Series) -> Metric:
         return self._fill(CounterMetricFamily, name, meaning, labels, series)
@@ -155,5 +169,5 @@ def _counts(histogram: Table) -> Series:
     return {labels: sum(row[:-1]) for labels, row in histogram.items()}
 
 
-def _column(table: Table) -> Series:
-    return {labels: row[0] for labels, row in table.items()}
+def _column(table: Table, at: int = 0) -> Series:
+    return {labels: row[at] for labels, row in table.items()}

@@ -20,6 +20,17 @@ from perdure_streams.store.store import Store
 TERM_SECONDS = 15.0
 #: Longer than any scrape interval that Prometheus works well with.
 UNSCRAPED_SECONDS = 150.0
+#: The rest of a scrape must be answered however slow the history store is.
+HISTORY_SECONDS = 1.5
+
+
+class History(NamedTuple):
+    """How the history store is doing."""
+
+    up: bool
+    late: float  # in seconds
+    deletes: int
+    restores: int
 
 
 class Fleet(NamedTuple):
@@ -32,13 +43,16 @@ class Fleet(NamedTuple):
     memory: dict[str, stats.Memory]
     workers: int
     approvals: int
+    history: History | None
 
 
 class Reporter:
     """Reads the fleet's stats for a scrape."""
 
-    def __init__(self, count_approvals: Callable[[], Awaitable[int]]) -> None:
-        self._count_approvals = count_approvals
+    def __init__(
+        self, count_approvals: Callable[[], Awaitable[int]], hot: Callable[[], float]
+    ) -> None:
+        self._count_approvals, self._hot = count_approvals, hot
         self._scraped = 0.0
         self._renewing: set[Store] = set()
 
@@ -50,16 +64,26 @@ class Reporter:
         if store not in self._renewing:
             self._renewing.add(store)
             store.keep_running(self._renew, store)
-        counts, pending, memory, workers, approvals = await asyncio.gather(
+        counts, pending, memory, workers, approvals, history = await asyncio.gather(
             reading.counts(store),
             stats.pending(store),
             stats.memory(store),
             fleet.live_workers(store),
             self._count_approvals(),
+            self._history(store),
         )
         pending.queues.setdefault(DEFAULT_QUEUE, stats.Backlog(0, 0))
-        now, alive = store.batcher(0).time, len(workers)
-        return Fleet(now, [*client.registry.definitions], counts, pending, memory, alive, approvals)
+        now, names = store.batcher(0).time, [*client.registry.definitions]
+        return Fleet(now, names, counts, pending, memory, len(workers), approvals, history)
+
+    async def _history(self, store: Store) -> History | None:
+        if not store.history.in_use:
+            return None
+        waiting, up = await stats.to_move(store), False
+        with suppress(PerdureError, TimeoutError):
+            async with asyncio.timeout(HISTORY_SECONDS):
+                up = bool(await stats.ask_history(store))
+        return History(up, waiting.late(self._hot()), waiting.deletes, waiting.restores)
 
     async def _renew(self, store: Store) -> None:
         try:

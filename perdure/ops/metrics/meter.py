@@ -63,6 +63,7 @@ class Meter(Middleware):
         self.spent, self.spared = _table(3), _table(3)
         self.restarts, self.replays = _table(1), _table(1)
         self.reclaims, self.fences = _table(1), _table(1)
+        self.moves = _table(2)
 
     def tables(self) -> dict[str, Table]:
         """A copy, which any thread may take."""
@@ -127,6 +128,9 @@ class Meter(Middleware):
 
     def reclaimed(self, actors: int) -> None:
         self.reclaims[()][0] += actors
+
+    def moved(self, runs: int, size: int) -> None:
+        _add(self.moves[()], (runs, size))
 
     def fenced(self) -> None:
         self.fences[()][0] += 1

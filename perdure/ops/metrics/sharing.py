@@ -58,6 +58,9 @@ class Processes:
     @asynccontextmanager
     async def watch(self, worker: Worker) -> AsyncIterator[None]:
         self.meter.expect(worker.registry.definitions)
+        if worker.store.history.in_use:
+            worker.store.history.on_moved = self.meter.moved
+            self.meter.moved(0, 0)
         self._note(worker)
         # The store outlasts this block, so what is committed during the drain is reported too.
         worker.store.keep_running(self._keep_noting, worker)

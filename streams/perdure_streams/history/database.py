@@ -85,6 +85,13 @@ class Database:
             of_app = select(turns.c.partition, turns.c.turn).filter_by(store=self.attached.store)
             return {row.partition: row.turn for row in connection.execute(of_app)}
 
+    def try_attaching(self) -> None:
+        """Raise what `attach` would for an app that has no history store yet, and leave nothing."""
+        with self._explained(), self.engine.connect() as connection:
+            engines.begin_setting_up(connection)
+            metadata.create_all(connection)
+            self._find(connection, "")
+
     def _find(self, connection: Connection, paired: str) -> Attached:
         has_tables = not paired or inspect(connection).has_table(apps.name)
         row = has_tables and connection.execute(select(apps).filter_by(name=self._app)).first()

@@ -59,6 +59,8 @@ class History:
         self._threads = anyio.CapacityLimiter(THREADS)
         self._failure: HistoryUnavailable | None = None
         self._failed_at = 0.0
+        #: Told how many runs, and how many bytes of entries and snapshots, each turn has moved.
+        self.on_moved: Callable[[int, int], None] = lambda runs, size: None
 
     @property
     def in_use(self) -> bool:
@@ -188,9 +190,14 @@ class History:
             log.error("%s.", problem)
             await moving.accept_turn(store, Mark(partition, turn))
 
-    async def accept(self) -> None:
-        """Go on with the two stores as they are, although one has lost what the other has."""
+    async def accept(self) -> bool:
+        """Go on with the two stores as they are. Returns whether one had lost anything."""
         before, turns = await self._turns(await self._connect())
-        for partition, turn in turns.items():
-            if not max(before[partition].stored, 0) <= turn <= before[partition].issued:
-                await moving.accept_turn(self._store, Mark(partition, turn))
+        differing = [
+            Mark(partition, turn)
+            for partition, turn in turns.items()
+            if not max(before[partition].stored, 0) <= turn <= before[partition].issued
+        ]
+        for mark in differing:
+            await moving.accept_turn(self._store, mark)
+        return bool(differing)

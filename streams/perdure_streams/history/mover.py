@@ -41,6 +41,7 @@ async def take_turn(store: Store, partition: int, quiet_ms: int) -> bool | None:
         await moving.give_up_turn(store, turn)
         return True
     await moving.end_turn(store, turn, written.done, await _staying(store, turn))
+    store.history.on_moved(len(turn.runs), sum(stream.size for stream in turn.streams))
     for at in range(0, len(written.to_erase), MOST_WORDS):
         await moving.erase_filed(store, partition, written.to_erase[at : at + MOST_WORDS])
     return turn.more or bool(written.to_erase)

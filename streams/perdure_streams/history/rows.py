@@ -137,6 +137,10 @@ class MovedStream(NamedTuple):
     base: int
     snapshot: bytes
 
+    @property
+    def size(self) -> int:
+        return len(self.snapshot) + sum(len(segment.packed) for segment in self.segments)
+
 
 class Order(NamedTuple):
     """Something to delete. protocol/constants.py lists the kinds."""

@@ -89,10 +89,12 @@ class Store:
         partitions: int | None = None,
         durability: Durability | None = None,
         history: str | None = None,
+        check_history: bool = True,
     ) -> AsyncIterator["Store"]:
         """Check the server and the key. `partitions` matters only for an app that is new.
 
-        `history` is the URL of the history store, unless that is the server's own.
+        `history` is the URL of the history store, unless that is the server's own. Without
+        `check_history`, a wrong one is refused only when it is used.
         """
         proposal = Settings.new(topology, partitions)
         durability = durability or await check_durability(topology, app)
@@ -103,7 +105,7 @@ class Store:
             await store.listen(CHANNEL_PROCESS + store.session)
             shared = await masks.share(store, store.vault, settings.masks)
             store._settings = replace(store._settings, masks=shared)
-            if history or settings.has_history or topology.has_history:
+            if check_history and (history or settings.has_history or topology.has_history):
                 await store.history.open()
             yield store
         finally:

@@ -194,8 +194,7 @@ async def test_check_without_the_right_to_scan(perdure, deploy, monkeypatch):
         async with code.app:
             with redis.Redis.from_url(server.url) as admin:
                 admin.execute_command("ACL", "SETUSER", "default", "-scan")
-        (await perdure("check")).refused(1, "scan", "--runs-only")
-        assert (await perdure("check", "--runs-only")).code == 0
+        (await perdure("check")).refused(1, "ACL SETUSER <user> +scan")
 
 
 def test_findings_stay_small_however_the_reasons_vary():
@@ -212,6 +211,7 @@ async def levels(perdure, *words):
     outcome = await perdure("doctor", "--json", *words)
     found = {c["topic"]: c["level"] for c in json.loads(outcome.out) if c["level"] != "ok"}
     assert outcome.code == ("problem" in found.values())
+    assert found.pop("history", "warning") == "warning"  # these servers have no history store
     return found
 
 

@@ -155,7 +155,8 @@ async def test_backlog_waiting_runs_timers_and_approvals(app):
     assert seen("fleet_timer_overdue_seconds") == 0
 
 
-async def test_every_metric_is_documented(app):
+async def test_every_metric_is_documented(app, tmp_path):
+    app.history = f"sqlite:///{tmp_path}/history.sqlite"
     async with app.worker():
         names = re.findall(r"# TYPE (\S+)", await app.metrics())
     documented = re.findall(r"`(perdure_\w+)`", (ROOT / "docs/metrics.md").read_text())

@@ -108,7 +108,10 @@ async def ask() -> None:
 
 
 @pytest.mark.slow
-async def test_every_panel_has_data_from_workers_under_load_with_a_kill(fleet, port, tmp_path):
+async def test_every_panel_has_data_from_workers_under_load_with_a_kill(
+    fleet, port, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PERDURE_HISTORY_URL", f"sqlite:///{tmp_path}/history.sqlite")
     code, ports = fleet.deploy(AGENTS), [port(), port()]
     queues, ended = ("--queue", "long", "--queue", "default"), []
     doomed = fleet.start("--metrics-port", ports[0], *queues, DOOMED="1")

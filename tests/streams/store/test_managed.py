@@ -44,7 +44,6 @@ async def work_and_move(url, servers, tmp_path):
     """An app's whole life. The copy is imported where the original was, under the same rules."""
     shop = Shop(url, "shop")
     listing = await shop.fill()
-    permit(servers, *extra("Export"))
     await export_app(shop.app, tmp_path / "archive")
     for server in servers:
         if server.replication()["role"] == "master":

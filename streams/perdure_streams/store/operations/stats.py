@@ -1,12 +1,17 @@
 """Typed stubs of the operations that monitoring reads the server with."""
 
 import asyncio
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from perdure_streams.history.rows import Mark
+from perdure_streams.store.operations import moving
 from perdure_streams.store.script import key_prefix
 from perdure_streams.store.servers.connect import closing, deadline, explained, info
 from perdure_streams.store.servers.topology import Node, Topology
 from perdure_streams.store.store import Store
+
+if TYPE_CHECKING:
+    from perdure_streams.history.database import Database
 
 
 class Backlog(NamedTuple):
@@ -36,6 +41,35 @@ class Memory(NamedTuple):
         """How much of what it may have it uses."""
         most = self.limit or self.machine
         return self.used / most if most else 0.0
+
+
+class Moving(NamedTuple):
+    """What waits for the history store, over all partitions."""
+
+    #: For how many milliseconds the next thing to move has been quiet, or -1 if there is none.
+    quiet_for: int
+    deletes: int
+    restores: int
+
+    def late(self, hot: float) -> float:
+        """For how many seconds the next thing to move has been due."""
+        return max(self.quiet_for / 1000 - hot, 0.0)
+
+
+async def to_move(store: Store) -> Moving:
+    found = await asyncio.gather(*(moving.backlog(store, n) for n in range(store.partitions)))
+    deletes, restores = sum(each.orders for each in found), sum(each.wanted for each in found)
+    return Moving(max(each.quiet_for for each in found), deletes, restores)
+
+
+async def ask_history(store: Store) -> str:
+    """What the history store is called. Raises unless it answers, and is the app's."""
+
+    def ask(database: "Database") -> str:
+        with database.reading(Mark(0, 0)):
+            return database.label
+
+    return await store.history.call(ask)
 
 
 async def pending(store: Store) -> Pending:
