@@ -172,6 +172,19 @@ class Vault:
         except ValueError:
             raise Unreadable(_DAMAGED) from None
 
+    def reseal(self, payload: bytes) -> bytes:
+        """The same value, with nothing in the clear. Format 1 left it there, or a view of it."""
+        if payload[:1] not in (_CLEAR, _VIEWED):
+            return payload
+        try:
+            return self.seal_packed(self.open_packed(payload))
+        except Unreadable:
+            return payload  # for its reader to report
+
+    def reseal_note(self, note: str) -> str:
+        """The same for why a run is parked."""
+        return self.seal_as_text(note) if note and not note.startswith(_AS_TEXT) else note
+
     def show_note(self, note: str) -> str:
         """Why a run is parked, from `seal_as_text`, and sanitized. Format 1 stored the text."""
         if note.startswith(_AS_TEXT):

@@ -25,7 +25,9 @@ async def all_moved(app):
 
     async def idle():
         backlogs = [await moving.backlog(store, n) for n in range(store.partitions)]
-        return all(b.stored >= 0 > b.quiet_for and not b.orders + b.wanted for b in backlogs)
+        return all(
+            b.stored >= 0 > b.quiet_for and not b.orders + b.wanted + b.unsealed for b in backlogs
+        )
 
     async def done():
         return await idle() and not await keys(app, "s:*") and await idle()

@@ -120,6 +120,14 @@ async def catch_up(store: Store, partition: int) -> bool:
     return bool(backlog.wanted or backlog.orders)
 
 
+async def _reseal(store: Store, partition: int) -> None:
+    """lua/resealing.lua says why."""
+    vault = store.vault
+    for run_id, old in (await moving.unsealed(store, partition)).items():
+        note = vault.reseal_note(old[0].decode(errors="replace")).encode()
+        await moving.reseal(store, partition, run_id, old, [note, *map(vault.reseal, old[1:])])
+
+
 class Mover:
     """A worker's share of the moving and restoring. Any number of workers may have one."""
 
@@ -164,12 +172,14 @@ class Mover:
         store = self._store
         if backlog.wanted:
             await restore_wanted(store, partition)
+        if backlog.unsealed:
+            await _reseal(store, partition)
         short = self._short_of_memory or store.batcher(partition).memory_full
         quiet_ms = 0 if short else self._hot_ms
         more = (backlog.orders or backlog.quiet_for >= quiet_ms) and await take_turn(
             store, partition, quiet_ms
         )
-        return bool(more or backlog.wanted)
+        return bool(more or backlog.wanted or backlog.unsealed)
 
     async def _watch_memory(self) -> None:
         while True:

@@ -82,7 +82,7 @@ _LAYERS = (
     "finalizers timers deadlocks outbox",
     "control bookkeeping parking usage snapshots delete queries tags",
     "workers stats retention export",
-    "values restoring moving cold_retention",
+    "values restoring moving resealing cold_retention",
 )
 
 BATCH = Script(f"{_layered(_LAYERS, direct=4)}\n{lua('main')}")

@@ -37,7 +37,7 @@ _DATA = {
 _SHARED = frozenset({"timers", "outbox"})
 # What an import builds anew, and what belongs to processes.
 _REBUILT = frozenset({"i", "ip", "is", "names", "t", "renewed", "q", "queues", "sent", "received"})
-_REBUILT |= {"it", "quiet", "moved"}
+_REBUILT |= {"it", "quiet", "moved", "unsealed"}
 _PASSING = frozenset({"meta", "calls", "offers", "workers", "fleet", "relay", "swept"})
 # Pending deletes and restores, which an export carries out first.
 _PASSING |= {"orders", "ordering", "wanted", "d"}

@@ -113,6 +113,7 @@ local function restore_run(id, run)
   run.id, run.clients, runs[id] = id, nil, run
   touch(run)
   if not batch.stored and not run.inner then run.filed, run.let_go, run.result, run.pinned = nil, nil, nil, nil end
+  if batch.stored then later.list_if_unsealed(run) end
   if is_tombstone(run) then run.indexed = run.phase end -- so that saving does not list it
   local unlisted = run.strayed or (is_tombstone(run) and not is_task(run.actor))
   if unlisted then call('SADD', P .. KEY_TOMBSTONES .. run.actor, id) end

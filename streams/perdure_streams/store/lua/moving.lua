@@ -54,7 +54,8 @@ function reads.history_backlog()
   local paired, issued, ordered = unpack(call('HMGET', KEYS[1], 'history', 'issued', 'ordered'))
   local oldest = call('ZRANGE', P .. 'quiet', 0, 0, 'WITHSCORES')[2]
   return {paired or '', batch.stored or -1, tonumber(issued) or 0, oldest and math.max(NOW - oldest, 0) or -1,
-    call('HLEN', P .. 'orders'), call('SCARD', P .. 'wanted'), tonumber(ordered) or 0}
+    call('HLEN', P .. 'orders'), call('SCARD', P .. 'wanted'), tonumber(ordered) or 0,
+    call('SCARD', P .. 'unsealed')}
 end
 
 -- Reading a turn's work.
@@ -257,6 +258,7 @@ local function leave_run(run, actor, through)
   if delayed and run.origin <= through then
     add_finalizer(run, FINALIZER_MESSAGE, pack({delayed[FIELD_HEAD], delayed[FIELD_PAYLOAD]}))
   end
+  later.list_if_unsealed(run)
   if not is_task(run.actor) and run.origin then
     set(run, 'strayed', '1')
     call('SADD', P .. KEY_TOMBSTONES .. run.actor, run.id)

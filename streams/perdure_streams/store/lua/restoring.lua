@@ -131,6 +131,7 @@ local function bring_back(id, stub, record, result, pinned, adoptions, task)
   runs[id] = run
   touch(run)
   count_moved(run, -1)
+  later.list_if_unsealed(run)
   adoptions = unpacked(adoptions)
   for i = 1, #adoptions, 2 do
     call('ZADD', P .. KEY_CHILDREN .. id, adoptions[i + 1], adoptions[i])

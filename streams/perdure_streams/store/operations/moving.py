@@ -27,6 +27,7 @@ class Backlog(NamedTuple):
     wanted: int  # runs that wait to be restored
     #: Rises with every delete that concerns the history store.
     ordered: int
+    unsealed: int  # runs whose records keep something of format 1 in the clear
 
 
 async def backlog(store: Requester, partition: int) -> Backlog:
@@ -89,6 +90,20 @@ def _pack(words: Sequence[Arg]) -> bytes:
 
 async def give_up_turn(store: Requester, turn: Turn) -> None:
     await store.request(turn.mark.partition, "give_up_turn", turn.number, bulk=True)
+
+
+async def unsealed(store: Requester, partition: int) -> dict[str, list[bytes]]:
+    """Some such runs. Each has the reason that it is parked for, and then three payloads."""
+    found = await store.request(partition, "unsealed", bulk=True)
+    return {run_id.decode(): kept for run_id, kept in found}
+
+
+async def reseal(
+    store: Requester, partition: int, run_id: str, old: list[bytes], new: list[bytes]
+) -> None:
+    """Replace what `unsealed` gave, unless it has changed."""
+    size = sum(map(len, old + new))
+    await store.request(partition, "reseal", run_id, *old, *new, size=size, bulk=True)
 
 
 async def hot_runs(store: Requester, partition: int, ids: Sequence[str]) -> list[str]:
