@@ -75,8 +75,8 @@ class DryRun:
     ) -> Self | None:
         """The run of this mail, as far as the actor log has read. None if it has been removed."""
         store, earlier = client.store, []
-        if isinstance(mail, kinds.Resume):
-            entries = reading.history(store, address, mail.origin - 1, mail.seq - 1)
+        if stretch := actor_log.lacking(mail):
+            entries = reading.history(store, address, *stretch)
             earlier = [entry async for entry in entries if entry.run == mail.run]
         journal = actor_log.journal(mail, earlier)
         found = await reading.read(store, address, actor_log.seen, actor_log.seen)

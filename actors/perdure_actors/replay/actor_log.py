@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from perdure_actors.replay.journal import Journal, outlasts
@@ -136,13 +137,24 @@ class ActorLog:
         self.taken = mail.seq
         return mail
 
+    def lacking(self, mail: Entry) -> tuple[int, int] | None:
+        """The stretch that this mail's journal needs read, if any: after one number, up to another.
+
+        It has what a resumed run recorded before it ended, and the values that a snapshot left out.
+        """
+        records = self.records.get(mail.run, ())
+        seqs = [e.seq for e in records if type(e) is kinds.Signal and not e.payload]
+        if type(mail) is kinds.Resume:
+            seqs += (mail.origin, mail.seq - 1)
+        return (min(seqs) - 1, max(seqs)) if seqs else None
+
     def journal(self, mail: Entry, earlier: Sequence[Entry] = ()) -> Journal:
-        """That of this mail's run. `earlier` is what a resumed run recorded before it ended."""
+        """That of this mail's run. `earlier` are its entries in the stretch that was `lacking`."""
         records = self.records.get(mail.run, ())
         if not earlier and not records:
             return Journal((mail,))
         # Signals may precede their run's mail, and `earlier` may repeat them.
-        entries = {entry.seq: entry for entry in (*earlier, mail, *records)}
+        entries = {entry.seq: entry for entry in (*records, *earlier, mail)}
         return Journal(entries[seq] for seq in sorted(entries))
 
     def _fold(self, entry: Entry) -> None:
@@ -238,9 +250,17 @@ class ActorLog:
         mail = self.next_mail()
         return mail.seq if mail else self.mail_through + 1
 
-    def snapshot(self, state: dict[str, Any], version: int) -> bytes:
-        """Stands for everything up to `seen`. Take it between runs, with nothing uncommitted."""
-        records = [entry.as_list() for run in self.records.values() for entry in run]
+    def snapshot(self, state: dict[str, Any], version: int, alone: bool) -> bytes:
+        """Stands for everything up to `seen`. Take it between runs, with nothing uncommitted.
+
+        Unless it must stand `alone`, the values of signals are left in the stream, from where
+        deleting their run can remove them.
+        """
+        records = [
+            (e if alone or type(e) is not kinds.Signal else replace(e, payload=b"")).as_list()
+            for run in self.records.values()
+            for e in run
+        ]
         stretches: deque[list[int]] = deque()
         for mail in self.mailbox:
             _cover(stretches, mail.seq, mail.seq)

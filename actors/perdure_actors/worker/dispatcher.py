@@ -154,7 +154,9 @@ class Dispatcher:
             return False
         if self._activation.suspect and not self._on_trial():
             return False
-        earlier = self._earlier_records(mail) if type(mail) is kinds.Resume else ()
+        earlier = (
+            self._earlier_records(mail, stretch) if (stretch := actor_log.lacking(mail)) else ()
+        )
         if earlier is None:
             return False
         began = clock.monotonic()
@@ -187,18 +189,20 @@ class Dispatcher:
             self._activation.trial.began()
         return True
 
-    def _earlier_records(self, mail: kinds.Resume) -> list[Entry] | None:
-        """What a resumed run recorded before it ended, or None while that is being fetched."""
+    def _earlier_records(self, mail: Entry, stretch: tuple[int, int]) -> list[Entry] | None:
+        """What the actor log lacks of a run's records, or None while that is being fetched."""
         if self._history[0] != mail.seq:
             self._history = (mail.seq, None)
-            self.worker.store.spawn(self._fetch_history, mail, self._activation.wake)
+            self.worker.store.spawn(self._fetch_history, mail, stretch, self._activation.wake)
         return self._history[1]
 
-    async def _fetch_history(self, mail: kinds.Resume, wake: Callable[[], None]) -> None:
+    async def _fetch_history(
+        self, mail: Entry, stretch: tuple[int, int], wake: Callable[[], None]
+    ) -> None:
         store, address = self.worker.store, self.committer.address
 
         async def fetch() -> None:
-            entries = reading.history(store, address, mail.origin - 1, mail.seq - 1, patient=True)
+            entries = reading.history(store, address, *stretch, patient=True)
             earlier = [entry async for entry in entries if entry.run == mail.run]
             journal = self.committer.actor_log.journal(mail, earlier)
             if journal.start is None:
@@ -484,7 +488,7 @@ class Dispatcher:
         trim = actor_log.oldest_needed - 1 if self._compact else 0
         if trim and self.is_task and isinstance(mail, kinds.Continue):
             trim = min([trim, mail.seen, *(seq - 1 for seq in mail.unread.values())])
-        snapshot = actor_log.snapshot(state, version)
+        snapshot = actor_log.snapshot(state, version, alone=self._compact or self.is_task)
         if len(snapshot) < self.worker.refused_snapshot:
             committer.commit.snapshot(actor_log.seen, snapshot, trim, actor_log.oldest_needed)
         return True
