@@ -156,6 +156,20 @@ function later.with_blanked(actor, items, low, high, most)
   return items, seq_of(items[most])
 end
 
+local function blank_in_both_stores(actor, run, stretches)
+  for i = 1, #stretches, 2 do blank(actor, run, stretches[i], stretches[i + 1]) end
+  if actor.filed then later.order(format('%s%d ', ORDER_MESSAGE, stretches[1]) .. run.id, actor.address, stretches) end
+end
+
+-- Retention removes a message's record first, and its entries only with the front of the stream.
+local function erase_expired_message(run_id)
+  local actor = get_actor(string.match(run_id, '^[^~]*'))
+  local first = actor and (actor.floor or 0) + 1
+  if actor and not actor.deleting and (actor.expired or 0) >= first then
+    blank_in_both_stores(actor, {id = run_id}, {first, actor.expired})
+  end
+end
+
 local function erase_message(actor, run)
   -- Its owner may have started it without having said so yet.
   if actor.fence and not actor.active and not FINISHED[run.phase] then
@@ -164,16 +178,14 @@ local function erase_message(actor, run)
   end
   call('SREM', P .. KEY_TOMBSTONES .. run.actor, run.id)
   erase_run(actor, run)
-  if not run.ended or actor.deleting then return end
-  local stretches = stretches_of(run)
-  for i = 1, #stretches, 2 do blank(actor, run, stretches[i], stretches[i + 1]) end
-  if actor.filed then later.order(format('%s%d ', ORDER_MESSAGE, run.origin) .. run.id, actor.address, stretches) end
+  if run.ended and not actor.deleting then blank_in_both_stores(actor, run, stretches_of(run)) end
 end
 
 -- A task goes whole. What a message has put into its actor's state stays.
 function ops.erase(run_id, _, parent)
   local run = get_run(run_id)
   if not run and batch.stored then later.repeat_order(run_id) end
+  if parent == '' and not (run and run.origin) then erase_expired_message(run_id) end
   if not run or (parent ~= '' and not belongs(run, parent)) then return 'ok' end
   local actor = get_actor(run.actor)
   if not actor then

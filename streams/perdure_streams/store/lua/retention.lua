@@ -93,10 +93,12 @@ local function expire(run, parent_is_gone)
     set(run, 'lapsed', run.ended)
     return false
   end
-  local actor = is_task(run.actor) and get_actor(run.actor)
-  if actor then
+  local actor = get_actor(run.actor)
+  if actor and is_task(run.actor) then
     revoke(actor)
     drop_actor(actor)
+  elseif actor and run.ended > (actor.expired or 0) then
+    set(actor, 'expired', run.ended) -- a delete has to look this far for the entries of such a message
   end
   if run.parent and not parent_is_gone then post({'disown', run.parent, '', run.id}) end
   drop_run(run)
