@@ -87,6 +87,8 @@ async def deleting(store: Store) -> AsyncIterator[None]:
     A delete of what has never left Redis needs no history store, even while others wait for that.
     """
     before = await _ordered(store)
+    # A command that is on its way may carry a value for what is being deleted.
+    await asyncio.gather(*map(store.relay.flush, range(store.partitions)))
     yield
     await store.relay.emptied()
     if await _ordered(store) != before:

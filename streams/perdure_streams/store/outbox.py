@@ -39,6 +39,15 @@ class OutboxRelay:
         while self._again and time.monotonic() < give_up:
             await asyncio.sleep(0.005)
 
+    async def flush(self, partition: int, seconds: float = 30.0) -> None:
+        """The same for all that is in an outbox now, whose sender may have died."""
+        give_up = time.monotonic() + seconds
+        ends = at_first = await relaying.outbox_ends(self._store, partition)
+        while ends and ends[0] <= at_first[1] and time.monotonic() < give_up:
+            self.wake(partition)
+            await asyncio.sleep(0.005)
+            ends = await relaying.outbox_ends(self._store, partition)
+
     def wake(self, partition: int) -> None:
         if partition not in self._again:
             self._store.spawn(self._empty, partition)

@@ -25,6 +25,12 @@ function reads.outbox(_, _, held)
   return held == '' and {} or read_page(P .. 'outbox', '-', OUTBOX_PAGE)
 end
 
+-- The ids of the first and the last command in the outbox, if it has any.
+function reads.outbox_ends()
+  local first = call('XRANGE', P .. 'outbox', '-', '+', 'COUNT', 1)[1]
+  return first and {first[1], call('XREVRANGE', P .. 'outbox', '+', '-', 'COUNT', 1)[1][1]} or {}
+end
+
 -- Stands in for a command that the server would not take, and answers whoever waits for that.
 function ops.oversized() return REFUSED_OVERSIZED end
 

@@ -21,6 +21,13 @@ async def outbox(store: Requester, partition: int, delivered: bytes) -> list[Pos
     return [Posted(id_, int(to), n, command) for id_, (_, to, _, n, _, command) in page]
 
 
+async def outbox_ends(store: Requester, partition: int) -> list[tuple[int, ...]]:
+    """The ids of the first and the last command, as numbers. Empty if the outbox is."""
+    return [
+        tuple(map(int, id_.split(b"-"))) for id_ in await store.request(partition, "outbox_ends")
+    ]
+
+
 def accept(store: Requester, source: int, posted: Posted) -> Awaitable[bytes]:
     """Carry a command out, once. The reply is "ok", or "gap" if earlier ones have been lost."""
     _, to, number, command = posted
