@@ -15,6 +15,7 @@ from zoneinfo import ZoneInfo
 from perdure.agents.budgets import Budgets
 from perdure.agents.views import View, view_of
 from perdure.approvals.client import Approvals
+from perdure.approvals.moot import drop_moot_decisions
 from perdure.blocking import BlockingClient
 from perdure.connections import Connections, wanted_partitions
 from perdure.declarations import Declarations
@@ -111,6 +112,7 @@ class App:
         self.registry.propagation = Propagation(propagate)
         self.processes = Processes(name)
         self.reporter = Reporter(lambda: self.approvals.count(), lambda: self.hot)
+        self.registry.after_delete.append(lambda: drop_moot_decisions(Reader.of(self.registry)))
         if not isinstance(middleware, list | tuple):
             raise ConfigError(
                 f"middleware is {middleware!r}. Give a list, like middleware=[Audit()]."

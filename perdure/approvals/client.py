@@ -30,7 +30,14 @@ from perdure.approvals.types import (
     ScopeRefused,
 )
 from perdure_actors.lowlevel import Reader, Registry, check_key, seconds
-from perdure_actors.public import Actor, HistoryTrimmed, InvalidArguments, LimitExceeded
+from perdure_actors.public import (
+    Actor,
+    HistoryTrimmed,
+    InvalidArguments,
+    LimitExceeded,
+    RunCancelled,
+    RunNotFound,
+)
 
 # How long a worker gets to handle an order, before its outcome is worked out here.
 WORKER_SECONDS = 0.1
@@ -160,6 +167,8 @@ class Approvals:
                     if not call.done() and mark in (seen := (await self._read(id[0]))[1]):
                         return seen[mark]
             return call.result()
+        except (RunCancelled, RunNotFound):  # the run that asked was deleted, and the order with it
+            return MISSING
         finally:
             call.cancel()
 

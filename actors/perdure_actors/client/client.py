@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -97,15 +98,22 @@ class Client:
         await self._post(run_id, commands.resume(run_id, self._reply, on_divergence, fresh))
 
     async def delete_run(self, run_id: str) -> None:
-        async with deleting(self.store):
+        async with self._deleting():
             await self._post(run_id, commands.delete_run(run_id, self._reply))
 
     async def delete_actor(self, address: str) -> None:
         partition = self.store.partition_of(home_of_address(address))
         command = commands.delete_actor(address, self._reply)
-        async with deleting(self.store):
+        async with self._deleting():
             while await commanding.execute(self.store, partition, command) == _DELETING:
                 pass  # each request erases a page
+
+    @asynccontextmanager
+    async def _deleting(self) -> AsyncIterator[None]:
+        async with deleting(self.store):
+            yield
+        for tidy in self.registry.after_delete:
+            await tidy()
 
     async def status(self, run_id: str) -> Status:
         record = await reading.run_record(self.store, run_id, children=-1)

@@ -14,9 +14,11 @@ from perdure_actors.model.definitions import Registry, Target
 from perdure_actors.replay.actor_log import ActorLog
 from perdure_actors.state.tracker import load_state
 from perdure_streams.errors import HistoryTrimmed
+from perdure_streams.protocol import commands
+from perdure_streams.protocol.constants import REPLY_TO_CLIENT
 from perdure_streams.protocol.entries import MAIL, Entry
 from perdure_streams.protocol.ids import actor_address
-from perdure_streams.store.operations import fleet, reading
+from perdure_streams.store.operations import commanding, fleet, reading
 from perdure_streams.store.operations.reading import RunRecord
 from perdure_streams.store.store import Store
 
@@ -84,6 +86,19 @@ class Reader:
     async def send(self, target: Target, *args: object) -> None:
         """Send a system actor's handler a message, and return once that is durable."""
         await self._client.send(target, args, {})
+
+    async def take_back(self, run_id: str) -> None:
+        """Delete a message to a system actor. If it has not been handled yet, it never will be."""
+        command = commands.delete_run(run_id, REPLY_TO_CLIENT + self._store.session)
+        await commanding.execute(self._store, self._store.partition_of(run_id), command)
+
+    async def recent_entries(self, address: str) -> AsyncIterator[Entry]:
+        """Those that a system actor has not trimmed yet. Unlike its state, they are few."""
+        after, top = 0, 1
+        while after < top and (found := await reading.read(self._store, address, after)):
+            for entry in found.page.entries:
+                yield entry
+            after, top = found.page.through, top if after else found.page.top
 
     def entries(self, address: str, after: int, through: int = 0) -> AsyncIterator[Entry]:
         """A stretch of an actor's stream. Raises `HistoryTrimmed` if some of it is gone."""

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -106,6 +106,8 @@ class Registry:
         self.actors: dict[str, ActorType] = {}
         self.resources: list[Openable] = []
         self.hooks, self.propagation = Hooks(), Propagation()
+        #: What a client awaits after each delete, to remove what extensions have of its runs.
+        self.after_delete: list[Callable[[], Awaitable[None]]] = []
         #: The connected `Client` of each event loop.
         self.clients: dict[asyncio.AbstractEventLoop, Any] = {}
         self._same_named = WeakSet(other for other in _registries if other.name == name)
