@@ -2,18 +2,18 @@
 
 import pytest
 
-from perdure import Actor, Denied, handler, lock, require_approval, wait_signal
+from perdure import Actor, ApprovalNotFound, Denied, handler, lock, require_approval, wait_signal
 from perdure_actors.worker import activation, trimming
 from tests.support.processes import phase, until
-from tests.support.stored import in_redis, places_with
+from tests.support.stored import readable
 
 ARGUMENT, REASON, APPROVER = "Rita's scan", "her cover has lapsed", "nurse Okoro"
 
 
 @pytest.fixture
 def traces(app, server):
-    """The keys from which any of these texts can be decrypted."""
-    return lambda *texts: places_with(in_redis(server, app), *texts, vault=app.client.store.vault)
+    """The keys and rows from which any of these texts can be decrypted."""
+    return lambda *texts: readable(server, app, *texts)
 
 
 @pytest.fixture
@@ -26,6 +26,14 @@ def book(app):
             await wait_signal("seen")
 
     return book
+
+
+async def nowhere(places):
+    return not await places
+
+
+async def in_a_system_actor(places):
+    return any(":perdure." in name for name in await places)
 
 
 async def asking(app, call, *args, **options):
@@ -52,9 +60,9 @@ async def test_a_decision_goes_with_its_run(app, book, traces, monkeypatch, deci
         else:
             assert (await app.approvals.grant(request.id, by=APPROVER)).by == APPROVER
         await run.result()
-        assert f"s:/{run.id}" in traces(APPROVER)
+        assert await traces(APPROVER)
         await run.delete()
-        await until(lambda: not traces(ARGUMENT, REASON, APPROVER))
+        await until(lambda: nowhere(traces(ARGUMENT, REASON, APPROVER)))
         assert [each.args for each in await app.approvals.pending()] == [
             {"what": "somebody else's"}
         ]
@@ -64,9 +72,9 @@ async def test_the_arguments_of_a_pending_request_go_with_no_worker(app, book, t
     async with app.worker():
         run, _ = await asking(app, book, ARGUMENT)
     async with app:
-        assert traces(ARGUMENT) == [f"s:/{run.id}"]
+        assert await traces(ARGUMENT)
         await run.delete()
-        assert traces(ARGUMENT) == []
+        assert await traces(ARGUMENT) == []
         assert await app.approvals.pending() == []
 
 
@@ -84,11 +92,11 @@ async def test_a_deleted_actor_is_soon_unknown_to_its_lock(app, traces, monkeypa
 
     async def queued(key):
         run = await Patient.ref(key).visit.send()
-        await until(lambda: any("perdure." in name for name in traces(run.id)))
+        await until(lambda: in_a_system_actor(traces(run.id)))
         return run
 
     def forgotten():
-        return not traces("rita-example")
+        return nowhere(traces("rita-example"))
 
     async with app.worker():
         await queued("first")
@@ -98,6 +106,32 @@ async def test_a_deleted_actor_is_soon_unknown_to_its_lock(app, traces, monkeypa
             await until(forgotten)
         else:
             await Patient.ref("last").visit.send()
-            await until(lambda: any("perdure." in name for name in traces("Patient/last")))
+            await until(lambda: in_a_system_actor(traces("Patient/last")))
     async with app:
-        assert forgotten()
+        assert await forgotten()
+
+
+@pytest.mark.parametrize("decision", ["deny", "grant"])
+@pytest.mark.parametrize("cancelled_first", [False, True])
+async def test_a_decision_that_no_worker_has_handled_goes_with_its_run(
+    app, book, traces, decision, cancelled_first
+):
+    async with app.worker():
+        other, its_request = await asking(app, book, "somebody else's")
+        run, request = await asking(app, book, ARGUMENT)
+    async with app:
+        await app.approvals.grant(its_request.id)
+        if decision == "deny":
+            await app.approvals.deny(request.id, REASON, by=APPROVER)
+        else:
+            await app.approvals.grant(request.id, by=APPROVER)
+        with pytest.raises(ApprovalNotFound):
+            await app.approvals.grant(request.id, "project", by=APPROVER)
+        if cancelled_first:
+            await run.cancel(force=True)
+        assert await traces(APPROVER)
+        await run.delete()
+        assert await traces(ARGUMENT, REASON, APPROVER) == []
+    async with app.worker():
+        await other.result()
+        assert await app.approvals.pending() == await app.approvals.grants() == []

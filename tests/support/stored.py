@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 
 import msgpack
+from sqlalchemy import MetaData, select
 
 from perdure_streams.errors import Unreadable
 
@@ -36,6 +37,30 @@ def in_redis(server, app):
                 held = found.setdefault(key.decode().partition("}:")[2], [key])
                 held.append(_READS[client.type(key)](client, key))
     return found
+
+
+async def in_history(app):
+    """Every row of every table of a connected app's history store, by table and place."""
+
+    def read(database):
+        with database.reading() as connection:
+            found = MetaData()
+            found.reflect(connection)  # so that no table can be forgotten here
+            return {
+                f"{name} {at}": list(row)
+                for name, table in found.tables.items()
+                for at, row in enumerate(connection.execute(select(table)))
+            }
+
+    history = app.client.store.history
+    return await history.call(read) if history.in_use else {}
+
+
+async def readable(server, app, *texts):
+    """The keys and rows from which somebody with the app's key can read one of the texts."""
+    # Data that moves meanwhile is met in one store or in both.
+    stored = in_redis(server, app) | await in_history(app)
+    return places_with(stored, *texts, vault=app.client.store.vault)
 
 
 def pieces(value, vault=None):

@@ -13,9 +13,11 @@ from perdure import (
     handler,
     wait_signal,
 )
+from perdure_streams.history.mover import settle
 from perdure_streams.store.admin.retention import RetentionSweep
 from perdure_streams.store.operations import reading
 from tests.streams.store.keys import data_keys
+from tests.support.history import rows
 from tests.support.processes import phase, until
 
 PADDING = "some words to fill a stream " * 40
@@ -26,14 +28,20 @@ def partitions(request, monkeypatch):
     monkeypatch.setenv("PERDURE_PARTITIONS", str(request.param))
 
 
-async def sweep(app, retention=0.0):
+async def sweep(app, retention=0.0, passes=5, settled=True):
     """Passes with everything finished counted as old, enough for a tree a few runs deep."""
     store = app.client.store
-    for _ in range(5):
+    for _ in range(passes):
         await asyncio.gather(
             *(RetentionSweep(store, n, retention).run(0) for n in range(store.partitions))
         )
-        await store.relay.emptied()
+        await (settle(store) if settled else store.relay.emptied())
+
+
+async def stored(app):
+    """The keys in Redis that grow with its runs, and the history store's tables that have rows."""
+    tables = await rows(app) if app.client.store.history.in_use else {}
+    return await data_keys(app) | set(tables)
 
 
 async def gone(run):
@@ -63,7 +71,7 @@ async def test_workers_remove_every_trace_of_finished_trees(app):
         results.append(even)
 
     async def empty():
-        return not await data_keys(app)
+        return not await stored(app)
 
     async with app.worker():
         await asyncio.gather(*map(root.options(project="p", session="s").spawn, range(300)))
@@ -102,7 +110,7 @@ async def test_a_given_id_stays_taken_until_it_is_deleted(app):
         run = await charge.options(id="order-1").spawn(5)
         assert ((await run.status()).phase, (await run.status()).ended) == ("done", None)
         assert await listed(app) == await listed(app, project="shop") == []
-        assert await data_keys(app) == {"r:order-1"}
+        assert await stored(app) == {"r:order-1"}
         for read in (run.result, run.events().__anext__):
             with pytest.raises(RunNotFound, match="retention has removed"):
                 await read()
@@ -110,7 +118,7 @@ async def test_a_given_id_stays_taken_until_it_is_deleted(app):
             await charge.options(id="order-1")(6)
         assert calls == [5]
         await run.delete()
-        assert await data_keys(app) == set()
+        assert await stored(app) == set()
         await charge.options(id="order-1")(6)
         assert calls == [5, 6]
 
@@ -226,7 +234,7 @@ async def test_an_actor_loses_old_history_and_keeps_its_state_and_its_mail(app):
         await log.add.options(id="first-0").send(1, PADDING + "!")
         assert await log.add(0) == 221
         await app.delete(Log, "a")
-        assert await data_keys(app) == set()
+        assert await stored(app) == set()
 
 
 async def test_a_delayed_message_keeps_its_place_in_the_stream(app):
@@ -266,4 +274,4 @@ async def test_a_task_that_keeps_starting_again_sheds_generations_and_children(a
         await run.signal("go", 7)
         assert await run.result() == 7
         await sweep(app)
-        assert await data_keys(app) == {"r:forever"}
+        assert await stored(app) == {"r:forever"}
