@@ -1,7 +1,10 @@
 """An export has both stores, and imports with a history store or without."""
 
 import asyncio
+import re
 import secrets
+from importlib.resources import files
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,8 +23,10 @@ from perdure.ops.archive.format import Writer
 from perdure.testing import replay
 from perdure_streams.errors import Unreadable
 from perdure_streams.history import mover, tables
+from perdure_streams.protocol import commands, constants
 from perdure_streams.store.admin import importing
-from perdure_streams.store.operations import moving, reading
+from perdure_streams.store.admin.export import is_data
+from perdure_streams.store.operations import commanding, moving, reading
 from tests.conftest import SEAL_KEY
 from tests.streams.store.shop import NEW_KEY
 from tests.support.history import all_moved, keys, rows
@@ -166,6 +171,47 @@ async def test_both_stores_are_copied_but_for_what_is_being_deleted(
         assert ("s:/failed" in in_redis(server, copy.app)) == (history is None)
         assert await copy.seen() == before
         await copy.carry_on()
+
+
+async def test_what_was_under_way_is_finished_in_the_copy(desk, history_url, file):
+    app = desk.app
+    async with app.worker():
+        desk.broken = True
+        await phase(await desk.job.options(id="failed").spawn("said"), "failed")
+        await desk.diary.note.options(id="cold")("private")
+        await all_moved(app)
+    async with app:
+        store = app.client.store
+        await asyncio.gather(*(desk.diary.note.send("queued") for _ in range(600)))
+        for home, command in (
+            ("Diary/a", commands.delete_actor("Diary/a", "sgone")),  # only its first page goes
+            ("failed", ("resume", "failed", commands.NO_REPLY, "park")),  # it is deferred
+        ):
+            await commanding.execute(store, store.partition_of(home), command)
+        assert {"a:Diary/a", "d:failed"} <= {*await keys(app)}
+    await export_app(app, file)
+    for history in (history_url, None):
+        await import_app((copy := Desk(app.url, history)).app, file)
+        async with copy.app.worker():
+            await (run := copy.app.get_run("failed")).signal("go", "!")
+            assert await run.result() == "said!"
+
+            async def gone(app=copy.app):
+                return not await keys(app, "?:Diary/*")
+
+            await until(gone)
+            assert [run async for run in copy.app.runs(name="Diary.note")] == []
+
+
+def test_an_export_knows_every_key_that_a_script_names():
+    source = "".join(
+        file.read_text() for file in (files("perdure_streams.store") / "lua").iterdir()
+    )
+    names = {*re.findall(r"P \.\. '(\w+)'", source)}
+    names |= {value for name, value in vars(constants).items() if name.startswith("KEY_")}
+    assert {name for name in names if is_data(SimpleNamespace(app="any"), name)} == {
+        *("a:", "s:", "z:", "x:", "r:", "o:", "k:")
+    }
 
 
 async def test_the_app_goes_on_while_its_history_is_read(desk, small, file, monkeypatch):
