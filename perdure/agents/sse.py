@@ -144,7 +144,7 @@ def _shown(event: Event, sanitizer: Sanitizer, results: bool) -> Any:
         return data  # masked already, together with its neighbours
     # Of an exception only the class is sent: its text and traceback tell of the code.
     if event.kind in (entries.End.kind, entries.Reply.kind) and event.name == "failed":
-        return {"error": data["type"]}
+        return data and {"error": data["type"]}  # a deleted message leaves an end with no data
     if event.kind in (entries.Step.kind, entries.Retry.kind) and "error" in data:
         return data | {"error": data["error"]["type"]}
     if event.kind == entries.Parked.kind or (event.kind == entries.End.kind and not results):
