@@ -198,6 +198,10 @@ local function read_orders(work)
   work.orders = {}
   for i, name in ipairs(call('ZRANGE', P .. 'ordering', 0, TURN_ORDERS - 1)) do
     work.orders[2 * i - 1], work.orders[2 * i] = name, call('HGET', P .. 'orders', name)
+    -- An actor's order may have to wait for those of its runs, so it goes to the back of the line.
+    if string.sub(name, 1, 1) == ORDER_ACTOR then
+      call('ZADD', P .. 'ordering', call('HGET', KEYS[1], 'ordered') + 0.5, name)
+    end
   end
   work.more = #work.orders < 2 * call('HLEN', P .. 'orders')
 end
