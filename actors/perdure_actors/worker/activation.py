@@ -184,6 +184,8 @@ class Activation(Owner):
         committer = self.committer
         if committer.closing or self.attempts.running or self.attempts.starting or self.trial:
             return
+        if self.dispatcher.is_fetching:  # the next owner would begin that again, and be no quicker
+            return
         remaining = self.dispatcher.active_at + self._linger() - self.worker.loop.time()
         if remaining > 0.001 or self.scheduled or not committer.settled:
             self._timer = self.worker.loop.call_later(max(remaining, 0.05), self._expire)

@@ -85,6 +85,11 @@ class Dispatcher:
         )
 
     @property
+    def is_fetching(self) -> bool:
+        """Whether it is reading what a resumed run had recorded."""
+        return self._history[0] > 0 and self._history[1] is None
+
+    @property
     def reload_seconds(self) -> float:
         """Roughly what it would cost another owner to get to where this one is."""
         return max(self._cost, RECORD_SECONDS * len(self._records))

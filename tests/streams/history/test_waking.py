@@ -1,8 +1,11 @@
 """A run goes on although what it needs has moved, is away, or has yet to be read."""
 
 import asyncio
+import time
 
-from perdure import Actor, handler, wait_signal
+import pytest
+
+from perdure import Actor, RunCancelled, handler, wait_signal
 from perdure_actors.replay import actor_log
 from perdure_actors.worker.committer import Committer
 from perdure_streams.errors import HistoryUnavailable
@@ -86,3 +89,26 @@ async def test_a_worker_that_leaves_before_it_has_read_the_mailbox_hands_it_on(a
             await until(lambda: asked, "the mailbox to be asked for")
     async with app.worker(), asyncio.timeout(10):
         assert await second.result() == 2
+
+
+async def test_a_resumed_run_starts_although_its_past_is_slow_to_read(app, monkeypatch):
+    @app.task
+    async def listen() -> int:
+        return await wait_signal("n", int)
+
+    def slowly(*args, read=Database.segments):
+        time.sleep(0.1)  # longer than an idle actor is kept
+        return read(*args)
+
+    async with app.worker():
+        run = await listen.spawn()
+        await phase(run, "waiting")
+        await run.cancel()
+        with pytest.raises(RunCancelled):
+            await run.result()
+        await all_moved(app)
+        monkeypatch.setattr(Database, "segments", slowly)
+        await run.resume()
+        await run.signal("n", 3)
+        async with asyncio.timeout(10):
+            assert await run.result() == 3
