@@ -3,6 +3,11 @@
 
 local server, published = redis, {}
 
+local function sorted(list)
+  table.sort(list)
+  return list
+end
+
 local function call(name, first, second, ...)
   if name == 'TIME' then return {KEYS[3], KEYS[4]} end
   if name == 'SPUBLISH' then
@@ -12,10 +17,12 @@ local function call(name, first, second, ...)
     end
     return 0
   end
-  if name == 'SMEMBERS' then -- in the same order every time
-    local members = server.call(name, first)
-    table.sort(members)
-    return members
+  -- These come in the same order every time.
+  if name == 'SMEMBERS' then return sorted(server.call(name, first)) end
+  if name == 'SRANDMEMBER' or name == 'SPOP' then return sorted(server.call(name, first, second)) end
+  if name == 'SCAN' then
+    local page = server.call(name, first, second, ...)
+    return {page[1], sorted(page[2])}
   end
   if name == 'XPENDING' then -- the time for which each was held would come from the server's own clock
     local pending = server.call(name, first, second, ...)

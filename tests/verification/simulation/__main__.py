@@ -22,15 +22,28 @@ def main():
     parser.add_argument("--first", action="store_true", help="stop at the first failure")
     parser.add_argument("--trace", action="store_true", help="print every command and stream")
     parser.add_argument("--fingerprints", action="store_true", help="print a digest of each seed")
+    parser.add_argument("--history", action="store_true", help="give every seed a history store")
+    parser.add_argument("--postgresql", action="store_true", help="the same, in PostgreSQL")
     options = parser.parse_args()
     if os.environ.get("PYTHONHASHSEED") != "0":  # it decides the order of sets of strings
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
+    if not options.postgresql:
+        return run(options, None)
+    from tests.support.servers import PostgresServer
+
+    with PostgresServer() as server:
+        return run(options, server.create_database())
+
+
+def run(options, url):
     from tests.verification.simulation.world import simulate
 
     counts, failed, ran = Counter(), 0, 0
     gc.freeze()
     for seed in options.seeds:
-        outcome = simulate(seed, verbose=options.trace)
+        outcome = simulate(
+            seed, verbose=options.trace, history=options.history or bool(url), url=url
+        )
         counts, ran = counts + outcome.counts, ran + 1
         if options.fingerprints:
             print(f"fingerprint {seed} {outcome.fingerprint}")

@@ -1,25 +1,17 @@
-"""Judges a finished seed from the server's raw keys and from what the world saw happen.
+"""Judges a finished seed from the stores' raw contents and from what the world saw happen.
 
 It imports nothing of perdure's, so that a fault in the kernel's own reading cannot hide one.
 """
 
 import re
-from base64 import b64decode
 from collections import Counter, defaultdict
 from itertools import pairwise
-from typing import Any, NamedTuple
 
-import msgpack
-
-from perdure_streams.redact.sanitizer import Sanitizer
 from perdure_streams.store.admin.records import unpack_record
-from perdure_streams.vault import Vault, unwrap_key
-from tests.verification.simulation.network import Network
+from tests.verification.simulation.stores import is_system
 
 RECEIPT = re.compile(r"[\w.]+#\d+")
 MAIL = ("message", "resume", "continue")
-# A refusal's detail is plain text.
-SEALED = (b"\x07", b"\x0b")
 # What only the owner writes, and only in the run's own turn.
 OWN = ("start", "begun", "retry", "step", "stopped", "ask", "timer", "mark", "drained", "event")
 # Ready entries, timers, commands in transit and debts: all must be gone when all is done.
@@ -36,46 +28,13 @@ def require(condition, invariant, detail):
         raise Violation(invariant, detail)
 
 
-class Record(NamedTuple):
-    seq: int
-    kind: str
-    run: str
-    time: int
-    key: str
-    name: str
-    info: Any
-    value: Any
-
-
-def vault_of(ask):
-    """That of the app, which has only one."""
-    [meta] = [key for key in ask("KEYS", "*") if key.endswith(b"{0}:meta")]
-    return Vault(unwrap_key(b64decode(ask("HGET", meta, "key")), Network.seal_key), Sanitizer())
-
-
-def read_streams(ask):
-    streams, vault = {}, vault_of(ask)
-    for key in ask("KEYS", "*"):
-        if b"}:s:" in key:
-            records = streams[key.decode().split(":", 3)[3]] = []
-            for id_, flat in ask("XRANGE", key, "-", "+"):
-                kind, run, time, head, payload = flat[1::2]
-                value = vault.open(payload) if payload[:1] in SEALED else None
-                call, name, info = msgpack.unpackb(head)
-                if kind == b"begun":
-                    info[1] = vault.show_arguments(info[1])
-                fields = (kind.decode(), run.decode(), int(time), call, name, info, value)
-                records.append(Record(int(id_[2:]), *fields))
-    return streams
-
-
 def leftovers(ask):
     """The work that the server still holds."""
     found = []
     for key in ask("KEYS", "*"):
         if b"}:r:" in key:
             run = unpack_record(ask("GET", key))
-            if run["phase"] not in ("done", "failed", "cancelled"):
+            if "cold" not in run and run["phase"] not in ("done", "failed", "cancelled"):
                 found.append(f"{key.decode()} is {run['phase']} ({run.get('note')})")
         elif (match := PENDING.search(key)) and (
             match[1] in (b"timers", b"o:") or ask("XLEN", key)
@@ -85,9 +44,15 @@ def leftovers(ask):
 
 
 def check(world):
-    streams = read_streams(world.server.ask)
+    if world.history:
+        check_nothing_lost(world)
+        check_forgotten(world.stores, world.secrets)
+        check_nothing_leaked(world.stores)
+    streams = world.stores.streams()
     for address, records in streams.items():
-        if records and records[0].seq == 1:  # a system actor trims its history
+        # A system actor trims its history, and a deleted message leaves only a part of its turn.
+        whole = not any(record.run in world.deleted for record in records)
+        if records and records[0].seq == 1 and whole:
             check_turns(address, records)
             check_calls(records)
     records = [record for stream in streams.values() for record in stream]
@@ -103,7 +68,8 @@ def check(world):
 
 def check_turns(address, records):
     """Mail is taken one at a time, in order, and each piece is ended exactly once."""
-    require(records[-1].seq == len(records), "one writer", f"{address} has holes")
+    merged = any(record.name == "narrate" for record in records)
+    require(merged or records[-1].seq == len(records), "one writer", f"{address} has holes")
     waiting, active, messages = {}, None, Counter()
     for record in records:
         where = f"entry {record.seq} of {address} ({record.kind})"
@@ -240,3 +206,55 @@ def check_endings(world, records):
             kept = any(r.kind == "step" and r.value == span.receipt for r in records)
             if span.label == label and span.cancelled and kept:
                 require(endings <= {span.receipt}, "same ending", f"{span} ended as {endings}")
+
+
+def check_nothing_lost(world):
+    """Every entry that a mover could take from Redis is in one of the stores, unless deleted."""
+    stores = world.stores
+    kept = stores.entries()
+    for (address, incarnation), seen in stores.witnessed.items():
+        if (address, incarnation) in world.deleted:
+            continue
+        require((address, incarnation) in kept, "nothing lost", f"{address} is gone or began anew")
+        for seq, fields in seen.items():
+            excused = fields[1] == b"chunk" or fields[3].decode() in world.deleted
+            same = kept[address, incarnation].get(seq) == fields
+            require(same or excused, "nothing lost", f"entry {seq} of {address} is gone or changed")
+
+
+def check_forgotten(stores, secrets):
+    everything = stores.decrypted()
+    for secret in secrets:
+        where = [place for place, text in everything if secret in text]
+        require(not where, "deleted", f"{secret} is still in {where}")
+
+
+def check_nothing_leaked(stores):
+    """Once all has moved, Redis has only stubs that stand for something, and SQL has no orphan."""
+    actors, rows = stores.actors(), stores.run_rows()
+    for run_id, stub in stores.records("r").items():
+        if "cold" in stub:
+            needed = run_id in rows and "digest" in rows[run_id][0] and "digest" in stub
+            require(needed, "leak", f"{run_id} has the stub {stub}")
+    for run_id, (run, _) in rows.items():
+        require(run["actor"] in actors, "leak", f"the row of {run_id} has no actor")
+        stubbed = "digest" not in run or run_id in stores.records("r")
+        require(stubbed, "nothing lost", f"the given id {run_id} has no stub")
+        ends = stores.entries()[run["actor"], actors[run["actor"]]["inc"]].get(run["ended"])
+        sound = ends and ends[1:4:2] == [b"end", run_id.encode()]
+        require(sound, "nothing lost", f"the row of {run_id} points to {ends}")
+    covered = Counter()
+    for address, incarnation, first, last, *_ in stores.segments():
+        owned = actors.get(address, {}).get("inc") == incarnation
+        require(owned, "leak", f"entries {first} to {last} of {address} have no actor")
+        require(first == covered[address] + 1, "nothing lost", f"{address} has a gap at {first}")
+        covered[address] = last
+    for address, actor in actors.items():
+        whole = is_system(address) or covered[address] == actor["top"]
+        require(whole, "nothing lost", f"{address} has {covered[address]} entries, and is {actor}")
+    taken = {(actor["inc"], actor["base"]) for actor in actors.values() if "base" in actor}
+    needed = {(a["inc"], a["base"]) for at, a in actors.items() if "base" in a and covered[at]}
+    snapshots = stores.snapshots()
+    require(needed <= snapshots <= taken, "leak", f"the snapshots are {snapshots}, not {needed}")
+    counted = Counter(f"{run['phase']}:{run['name']}" for run, _ in rows.values())
+    require(stores.moved() == counted, "leak", f"Redis counts {stores.moved()}, not {counted}")

@@ -24,7 +24,14 @@ local function sorted_keys(map)
 end
 
 function C.KEYS() return sorted_keys(data) end
-function C.EXISTS(key) return data[key] and 1 or 0 end
+function C.SCAN(_, _, pattern)
+  local prefix, found = string.sub(pattern, 1, -2), {}
+  for key in pairs(data) do
+    if string.sub(key, 1, #prefix) == prefix then found[#found + 1] = key end
+  end
+  return {'0', found}
+end
+function C.EXISTS(key, ...) return (data[key] and 1 or 0) + (... and C.EXISTS(...) or 0) end
 function C.GET(key) return data[key] or false end
 function C.SET(key, value, mode)
   if mode == 'XX' and not data[key] then return false end
@@ -80,6 +87,9 @@ function C.HINCRBY(key, field, by)
   C.HSET(key, field, text(value))
   return value
 end
+function C.HEXISTS(key, field) return C.HGET(key, field) and 1 or 0 end
+function C.HSETNX(key, field, value) return C.HGET(key, field) and 0 or C.HSET(key, field, value) end
+function C.HLEN(key) return #(data[key] or NO_HASH).order end
 function C.HSCAN(key) return {'0', C.HGETALL(key)} end
 function C.SADD(key, ...)
   local added = 0
@@ -88,8 +98,10 @@ function C.SADD(key, ...)
 end
 C.SREM = C.HDEL
 function C.SMEMBERS(key) return {unpack((data[key] or NO_HASH).order)} end
+C.SCARD, C.SISMEMBER = C.HLEN, C.HEXISTS
+function C.SRANDMEMBER(key, count) return {unpack(C.SMEMBERS(key), 1, math.min(count, C.SCARD(key)))} end
 function C.SPOP(key, count)
-  local members = {unpack(C.SMEMBERS(key), 1, tonumber(count))}
+  local members = C.SRANDMEMBER(key, count)
   C.SREM(key, unpack(members))
   return members
 end
@@ -132,10 +144,23 @@ function C.ZRANGE(key, first, last, scores)
   return listed(data[key] or {}, first + 1, last == '-1' and math.huge or last + 1, scores)
 end
 function C.ZRANGEBYSCORE(key, low, high, _, offset, count)
-  assert(low == '-inf' and offset == '0')
-  local items, last = data[key] or {}, 0
-  while items[last + 1] and items[last + 1][2] <= tonumber(high) do last = last + 1 end
-  return listed(items, 1, math.min(last, tonumber(count)))
+  assert(offset == '0')
+  local found = {}
+  for _, item in ipairs(data[key] or {}) do
+    local within = (low == '-inf' or item[2] >= tonumber(low)) and item[2] <= tonumber(high)
+    if within and #found < tonumber(count) then found[#found + 1] = item[1] end
+  end
+  return found
+end
+function C.ZREVRANGEBYSCORE(key, high, low, scores, _, _, count)
+  local items, found = data[key] or {}, {}
+  for i = #items, 1, -1 do
+    if items[i][2] <= tonumber(high) and items[i][2] >= tonumber(low) then found[#found + 1] = items[i] end
+  end
+  return listed(found, 1, tonumber(count), scores)
+end
+function C.ZREMRANGEBYSCORE(key, low, high)
+  return C.ZREM(key, unpack(C.ZRANGEBYSCORE(key, low, high, 'LIMIT', '0', math.huge)))
 end
 
 -- A stream has at most one group, which is at `delivered` and has `owners` by entry.

@@ -4,6 +4,8 @@ from collections import Counter
 
 ON_WIRES = ("lost request", "late request", "lost reply", "silence")
 ON_HOSTS = ("kill", "freeze", "isolation", "drain", "outage")
+# Only in a seed that has a history store.
+ON_SQL = ("lost SQL reply", "late SQL", "SQL outage")
 KINDS = (*ON_WIRES, *ON_HOSTS, "lost notification")
 
 
@@ -18,6 +20,7 @@ class Faults:
         self._deafens = "lost notification" in kinds
         self._rate = rng.choice((0.02, 0.05, 0.1))
         self._left = rng.choice((0, 2, 4, 6, 8, 10, 12, 14, 16, 20))
+        self._on_sql = [kind for kind in ON_SQL if world.history and rng.random() < 0.6]
         self.armed = False
         self.counts = Counter()
 
@@ -31,10 +34,24 @@ class Faults:
         return kind
 
     def on_request(self, wire, words):
+        # A mover's idle looks are so many that they would use the faults up.
+        if (b"history_backlog" in words or words[0] == b"INFO") and self._rng.random() < 0.9:
+            return None
         if self._on_wires and self._strikes():
             return self._count(self._rng.choice(self._on_wires), wire.process)
         self.on_activity(wire.process, 0.3)
         return None
+
+    def on_sql(self, process):
+        world = self._world
+        if not (self._on_sql and not world.history.down and self._strikes(2.0)):
+            self.on_activity(process, 1.0)
+            return None
+        kind = self._count(self._rng.choice(self._on_sql), process)
+        if kind == "SQL outage":
+            world.history.down = True
+            world.scheduler.after(self._rng.uniform(0, 3), setattr, world.history, "down", False)
+        return kind
 
     def on_notification(self, wire):
         if self._deafens and not wire.deaf and self._strikes():

@@ -29,8 +29,9 @@ class Host:
     @asynccontextmanager
     async def connected(self):
         network, relaxed = self.network, Durability(self.network, relaxed=True)
+        history = self.world.history and "the simulation's database"
         async with Store.open(
-            app.name, network, app.sanitizer, self.world.partitions, relaxed
+            app.name, network, app.sanitizer, self.world.partitions, relaxed, history
         ) as store:
             yield Client(app.registry, store)
 
@@ -44,6 +45,8 @@ class Host:
                     )
                     self.worker.threads = _Threads(self)
                     async with self.worker.running():
+                        if self.world.history:
+                            self.world.history.start_mover(client.store)
                         await self.leaving.wait()
             except (PerdureError, ConnectionError):
                 if self.worker is not None:

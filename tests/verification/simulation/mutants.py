@@ -1,4 +1,7 @@
-"""Plant bugs, one at a time, in a copy of the real code. Fails unless the simulation finds each."""
+"""Plant bugs, one at a time, in a copy of the real code. Fails unless the simulation finds each.
+
+Arguments choose some of them by number.
+"""
 
 import os
 import re
@@ -25,6 +28,8 @@ class Mutant(NamedTuple):
     path: str
     right: str
     wrong: str
+    #: Whether only a seed with a history store can find it.
+    history: bool = False
 
 
 MUTANTS = (
@@ -131,10 +136,52 @@ MUTANTS = (
         "self.replay.unclaimed_once() if call.starts_run else None",
         "None",
     ),
+    Mutant(
+        "a turn is written although a later one has been",
+        "perdure_streams/history/database.py",
+        ", turns.c.turn < turn.number)",
+        ")",
+        history=True,
+    ),
+    Mutant(
+        "a record that changes during a turn moves all the same",
+        LUA + "records.lua",
+        "  if record.moving then record.moving = nil end\n",
+        "",
+        history=True,
+    ),
+    Mutant(
+        "a run is restored from a row that was read for another token",
+        LUA + "restoring.lua",
+        "if stub and stub.wanted == token then",
+        "if stub then",
+        history=True,
+    ),
+    Mutant(
+        "a restored parent has no stubs made for its children",
+        LUA + "restoring.lua",
+        "    post({'keep', adoptions[i], ''})\n",
+        "",
+        history=True,
+    ),
+    Mutant(
+        "a run whose delete is pending is looked for in the history store",
+        LUA + "restoring.lua",
+        " and not is_being_deleted(id))",
+        ")",
+        history=True,
+    ),
+    Mutant(
+        "a parent that moves leaves its children's stubs",
+        LUA + "delete.lua",
+        "post({'let_go', child, '', run.id, gone})",
+        "",
+        history=True,
+    ),
 )
 
 
-def simulate(copy, seeds):
+def simulate(copy, seeds, history):
     """The first failure, as its seed and its description, or None."""
     command = [
         sys.executable,
@@ -144,6 +191,7 @@ def simulate(copy, seeds):
         "--first",
         "--seeds",
         seeds,
+        *(["--history"] if history else []),
     ]
     environment = {**os.environ, "PYTHONPATH": str(copy)}
     done = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True)
@@ -158,11 +206,11 @@ def verdict(copy, mutant):
     if source.count(mutant.right) != 1:
         return False, f"{mutant.path} no longer has this exactly once: {mutant.right!r}"
     path.write_text(source.replace(mutant.right, mutant.wrong))
-    failure = simulate(copy, SEEDS)
+    failure = simulate(copy, SEEDS, mutant.history)
     path.write_text(source)
     if failure is None:
         return False, f"seeds {SEEDS} all pass"
-    if simulate(copy, failure[1]):
+    if simulate(copy, failure[1], mutant.history):
         return False, f"seed {failure[1]} fails without the bug too"
     return True, failure[0][:200]
 
@@ -178,7 +226,7 @@ def main():
             copy / "tests/verification/simulation",
             ignore=skipped,
         )
-        for mutant in MUTANTS:
+        for mutant in [MUTANTS[int(number) - 1] for number in sys.argv[1:]] or MUTANTS:
             caught, detail = verdict(copy, mutant)
             print(f"{'caught' if caught else 'MISSED'}: {mutant.bug}\n  {detail}", flush=True)
             missed += not caught

@@ -13,8 +13,11 @@ from perdure import (
     Denied,
     Limit,
     OutcomeUnknown,
+    ResumeRefused,
     Retry,
+    RunCancelled,
     RunFinished,
+    RunNotFound,
     Supervisor,
     continue_as_new,
     current_step,
@@ -328,3 +331,72 @@ async def order(name: str, links: list[str], pays: list[str]) -> int:
     finally:
         if pays[0] == "in cleanup":
             await perform("pay", name + ".pay", "")
+
+
+@step
+async def narrate(label: str, words: list[str]) -> str:
+    world().effect("narrate", label, "")
+    for word in words:
+        current_step().stream(word)
+        await asyncio.sleep(0.03 + world().step_seconds() / 4)
+    return "".join(words)
+
+
+@app.task
+async def family(name: str, secret: str, links: list[str], home: str) -> str:
+    """A line of runs that each pay once, and fail while they have a hurdle."""
+    await perform("pay", f"{name}.pay", "")
+    if links:
+        child = family.options(id=home + "c") if links[0] == "named" else family
+        arguments = (name + "c", secret, links[1:], home + "c")
+        if links[0] == "spawned":
+            await (await child.spawn(*arguments)).result()
+        else:
+            await child(*arguments)
+    await hurdle(name)
+    return secret
+
+
+@app.task
+async def meddler(run_id: str, deed: str) -> str:
+    return await meddle(app.get_run(run_id), deed)
+
+
+async def meddle(run, deed):
+    """Returns the run's result, or the name of what was raised."""
+    try:
+        if deed == "signal":
+            await run.signal("nobody listens")
+        else:
+            return await getattr(run, deed)() or ""
+    except (Broken, RunCancelled, RunFinished, RunNotFound, ResumeRefused) as error:
+        return type(error).__name__
+    return ""
+
+
+@app.task
+async def storyteller(name: str, parts: list[list[str]]) -> list[int]:
+    heard = []
+    for n, words in enumerate(parts):
+        await narrate(f"{name}.{n}", words)
+        heard.append(await wait_signal("n", int))
+    return heard
+
+
+@app.actor
+class Diary(Actor):
+    pages: list[str] = []
+
+    @handler
+    async def note(self, name: str, secret: str, kind: str) -> str:
+        """Only `name` gets into the state."""
+        if kind == "narrate":
+            await narrate(name, [secret, "and", "more"])
+        elif kind == "child":
+            await family(name, secret, [], name)
+        elif kind == "wait":
+            await wait_signal("go")
+        await hurdle(name)
+        self.pages.append(name)
+        emit("noted", secret)
+        return secret

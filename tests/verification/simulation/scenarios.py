@@ -8,7 +8,7 @@ from perdure import ResumeRefused, RunCancelled, RunParked
 from perdure_actors.replay.divergence import possible_repeat
 from perdure_streams.store.admin.records import unpack_record
 from tests.verification.simulation import program
-from tests.verification.simulation.checker import read_streams, require
+from tests.verification.simulation.checker import require
 from tests.verification.simulation.program import MOVES, Book, Broken, Desk, app
 
 PAYING = ("at once", "soon", "in cleanup", "by either route")
@@ -244,7 +244,7 @@ async def fresh_starts(world, name):
 
 
 def records(world, kind):
-    return (r for each in read_streams(world.server.ask).values() for r in each if r.kind == kind)
+    return (r for each in world.stores.streams().values() for r in each if r.kind == kind)
 
 
 def payer(world, name):

@@ -6,7 +6,7 @@ import redis
 
 from perdure.testing.server import engine_of
 from tests.support.servers import RedisServer
-from tests.verification.simulation import faults, mutants, scenarios
+from tests.verification.simulation import faults, mutants, past, scenarios
 from tests.verification.simulation.engine import empty_engine
 from tests.verification.simulation.world import simulate
 
@@ -25,12 +25,19 @@ def test_a_batch_passes_and_each_seed_reproduces_alone():
     assert total.startswith("150 seeds passed")
     met = {item.rpartition(" ")[0] for item in counts.split(", ")}
     assert met >= {*faults.KINDS, *(play.__name__ for play in scenarios.SCENARIOS)}
+    assert met >= {*faults.ON_SQL, *(play.__name__ for play in past.SCENARIOS)}
     assert met >= {"parked payments told to keep", "parked payments told to rerun"}
     assert len({line.split()[2] for line in prints}) == 150
     assert (
         run("tests.verification.simulation", "--seeds", "140:150", "--fingerprints")[:10]
         == prints[140:]
     )
+
+
+@pytest.mark.slow
+def test_some_seeds_pass_on_postgresql():
+    *_, total = run("tests.verification.simulation", "--seeds", "0:15", "--postgresql")
+    assert total.startswith("15 seeds passed")
 
 
 def test_the_simulations_commands_answer_as_a_real_servers_do():

@@ -22,15 +22,18 @@ import redis
 from perdure import current_step
 from perdure.testing.server import Server
 from perdure_streams.process import clock
-from tests.verification.simulation import checker, scenarios
+from tests.verification.simulation import checker, past, scenarios, stores
 from tests.verification.simulation.engine import empty_engine
 from tests.verification.simulation.faults import Faults
+from tests.verification.simulation.history import SimulatedHistory
 from tests.verification.simulation.hosts import Host
 from tests.verification.simulation.program import Broken, app
 from tests.verification.simulation.scheduler import EPOCH, Scheduler
 
 # Virtual seconds. Faults stop after the first; everything must have ended by the second.
 STORM_SECONDS, LIMIT_SECONDS = 10, 120
+# One seed in so many has a history store.
+HISTORY_EVERY = 4
 
 
 class Effect(NamedTuple):
@@ -65,16 +68,23 @@ class Outcome(NamedTuple):
 
 
 class World:
-    def __init__(self, seed, engine, verbose):
+    def __init__(self, seed, engine, verbose, history, url):
         rng = self.rng = random.Random(seed)
         self.scheduler = Scheduler(rng)
         self.scheduler.world = self
         self.server = Server(engine, lambda words: int(self.scheduler.now * 1e6))
         self.partitions = rng.choice((1, 1, 2, 3))
+        self.history = SimulatedHistory(self, url) if history else None
+        self.stores = stores.Stores(self.server.ask, self.history and self.history.engine)
         self.faults = Faults(self)
         self.down = False
         self.client, self.hosts = Host(self, "client"), {}
         self.plays = rng.choices(scenarios.SCENARIOS, k=2)
+        if history:
+            self.plays = [
+                rng.choice((play, *rng.choices(past.SCENARIOS, k=2))) for play in self.plays
+            ]
+        self.expects_outages = set(self.plays) <= set(past.SCENARIOS)
         self.trace, self._verbose = hashlib.sha1(), verbose
         self._slow = rng.choice((0.0, 0.02, 0.1))
         self._executions = Counter()
@@ -82,12 +92,18 @@ class World:
         self.effects, self.accepted, self.results = [], [], []
         self.exclusive, self.implied, self.forbidden = [], [], set()
         self.spans, self.follows, self.endings = [], {}, {}
+        # Words that were only in what has been deleted, and the actors and runs that had them.
+        self.secrets, self.deleted = set(), set()
         # What a scenario tells its steps, and the payments that the operator has been asked about.
         self.hurdles, self.by_courier, self.questioned = set(), set(), {}
 
     @property
     def milliseconds(self):
         return int(self.scheduler.now * 1e6) // 1000
+
+    @property
+    def age(self):
+        return self.scheduler.now - EPOCH
 
     def latency(self):
         draw = self.rng.random
@@ -103,6 +119,12 @@ class World:
             print(line)
 
     def execute(self, process, words, sender=None):
+        if words[0] == b"INFO":
+            return self.history.memory
+        if b"end_turn" in words:
+            self.stores.witness()
+        elif b"begin_turn" in words:
+            self.history.turn_begun()
         try:
             reply = self.server.execute(words, sender)
         except redis.ResponseError as error:
@@ -164,8 +186,14 @@ class World:
             self._launch(self.client, scenarios.operator(self))
             await asyncio.gather(*(play(self, f"s{n}") for n, play in enumerate(self.plays)))
             self.faults.armed = False
-            while checker.leftovers(self.server.ask):
+            while self._leftovers():
                 await asyncio.sleep(0.55)
+
+    def _leftovers(self):
+        left = checker.leftovers(self.server.ask)
+        if self.history and not left:
+            return ["a call to the database"] if self.history.calls else self.stores.unmoved()
+        return left
 
     def run(self):
         scheduler = self.scheduler
@@ -177,7 +205,7 @@ class World:
         hosts = (self.client, *self.hosts.values())
         for error in scheduler.errors + [e for host in hosts for e in host.process.failures()]:
             raise error if isinstance(error, BaseException) else AssertionError(error)
-        left = checker.leftovers(self.server.ask)
+        left = self._leftovers()
         checker.require(playing.done(), "liveness", f"still there: {left or 'a waiting client'}")
         playing.result()
         checker.check(self)
@@ -209,13 +237,15 @@ def _virtual(world, seed):
         stack.enter_context(
             patch.multiple(log, handlers=[_Complaints(scheduler.errors)], propagate=False)
         )
+        if world.history:
+            stack.enter_context(world.history.installed())
         stack.callback(app.registry.clients.clear)
         random.seed(seed)
         yield
 
 
-def _simulate(seed, engine, verbose):
-    world, failure = World(seed, engine, verbose), None
+def _simulate(seed, engine, verbose, history, url):
+    world, failure = World(seed, engine, verbose, history, url), None
     with _virtual(world, seed):
         try:
             world.run()
@@ -226,20 +256,24 @@ def _simulate(seed, engine, verbose):
     for host in (world.client, *world.hosts.values()):
         host.process.alive = False
     if verbose:
-        for address, records in checker.read_streams(world.server.ask).items():
+        for address, records in world.stores.streams().items():
             print(address, *(tuple(record) for record in records), sep="\n  ")
     counts = world.faults.counts + Counter(play.__name__ for play in world.plays)
     counts.update(f"parked payments told to {choice}" for choice in world.questioned.values())
     counts.update(steps=len(world.effects), commands=world.server.commands)
     counts["seeds with several partitions"] = int(world.partitions > 1)
+    if history:
+        counts.update({"seeds with a history store": 1, **world.stores.counts})
     return Outcome(seed, failure, world.trace.hexdigest(), counts)
 
 
-def simulate(seed, engine=None, verbose=False):
-    """Collecting garbage runs the `finally` blocks of dead processes, so it waits until the end."""
+def simulate(seed, engine=None, verbose=False, history=False, url=None):
+    """`history` gives any seed a history store. That is at `url`, or else in SQLite."""
+    history = history or seed % HISTORY_EVERY == 0
+    # Collecting garbage runs the `finally` blocks of dead processes, so it waits until the end.
     gc.disable()
     try:
-        return _simulate(seed, engine or empty_engine(), verbose)
+        return _simulate(seed, engine or empty_engine(), verbose, history, url)
     finally:
         logging.disable()
         with patch.object(sys, "unraisablehook", lambda _: None), warnings.catch_warnings():
