@@ -106,7 +106,8 @@ CarryOutAll(s, r, commands) ==
 
 Defer(s, r, command) ==
     [s EXCEPT !.run[r].is = "stub", !.run[r].deferred = Append(@, command), !.owed = @ + 1,
-              !.run[r].token = s.tokens + 1, !.tokens = @ + 1]
+              !.run[r].token = IF @ = 0 THEN s.tokens + 1 ELSE @,
+              !.tokens = IF s.run[r].token = 0 THEN @ + 1 ELSE @]
 
 \* let_go and keep are never deferred. A stub stays while commands wait in it.
 LetGo(s, r) ==
@@ -144,14 +145,20 @@ AppendEntry ==
                                  !.actor.hot = Append(@, entry), !.log = Append(@, entry)]
 
 \* An actor stays `deleting` until its rows are gone. A task's actor goes at once. Redis knows
-\* nothing of a cold message, whose row goes by the actor's order.
+\* nothing of a cold message, which has to be restored before it is erased.
 DeleteActor(task) ==
     LET actor == redis.actor
         left == IF actor.filed /\ ~task THEN [NoActor EXCEPT !.is = "deleting"] ELSE NoActor
-        gone == [redis EXCEPT !.actor = left, !.log = <<>>, !.truth["child"] = NoData,
-                              !.run["child"] = IF @.is = "hot" THEN NoRecord ELSE @]
+        purged == IF redis.run["child"].is = "hot" THEN Erase(redis, "child") ELSE redis
+        gone == [purged EXCEPT !.actor = left, !.log = <<>>]
     IN /\ Spend("delete") /\ actor.is = "live" /\ (task => Kind = "absent")
        /\ redis' = IF actor.filed THEN Order(gone, "actor", actor.life) ELSE gone
+
+\* erase_filed, for a row that a turn has found. "look" is a command that does nothing.
+EraseFiled ==
+    /\ Kind = "message" /\ redis.actor.is = "deleting" /\ sql.row["child"] # NoData
+    /\ redis.run["child"].deferred = <<>> /\ ~Pending(redis, "child") /\ UNCHANGED spent
+    /\ redis' = Defer(redis, "child", "look")
 
 \* A resumed parent calls its child again, and ends.
 ParentSends ==
@@ -168,7 +175,7 @@ Relay(r) ==
 
 Work ==
     /\ \/ \E r \in Runs : Relay(r) \/ \E command \in {"send", "resume", "erase"} : Command(r, command)
-       \/ AppendEntry \/ ParentSends \/ \E task \in BOOLEAN : DeleteActor(task)
+       \/ AppendEntry \/ EraseFiled \/ ParentSends \/ \E task \in BOOLEAN : DeleteActor(task)
     /\ UNCHANGED <<sql, movers, loads, backup>>
 
 ------------------------------------------------------------------------------
@@ -177,7 +184,7 @@ Work ==
 \* begin_turn. It may take a finished run, and any prefix of the stream.
 Begin(p) ==
     LET n == redis.issued[p] + 1
-        orders == Take(redis.orders[p], OrderPage)
+        orders == Take(redis.orders[p], IF Kind = "message" THEN 2 ELSE OrderPage)
         mayMove == orders = redis.orders[p] \/ Broken = "MoveBeforeOrders"
         finished == {r \in Runs : Home(r) = p /\ redis.run[r].is = "hot" /\ ~redis.run[r].data.running}
         actor == redis.actor
@@ -197,9 +204,15 @@ Begin(p) ==
                                     ELSE @[r]]]
         /\ UNCHANGED sql
 
+\* The orders that a turn gets done. An actor's waits until its message's row is gone.
+Done(m) ==
+    LET waits == /\ Kind = "message" /\ sql.row["child"] # NoData /\ Broken # "ActorGoesFirst"
+                 /\ \A order \in Range(m.orders) : order.thing # "child"
+    IN SelectSeq(m.orders, LAMBDA order : ~(waits /\ order.thing = "actor"))
+
 Deleted(db, m) ==
-    LET things == {order.thing : order \in Range(m.orders)}
-        goes(r) == r \in things \/ (Kind = "message" /\ "actor" \in things)
+    LET things == {order.thing : order \in Range(Done(m))}
+        goes(r) == r \in things
     IN [db EXCEPT !.row = [r \in Runs |-> IF goes(r) THEN NoData ELSE @[r]],
                   !.stream = IF "actor" \in things THEN <<>> ELSE @]
 
@@ -215,7 +228,7 @@ Write(m) ==
        /\ sql.turn[m.p] < m.n \/ Broken = "NoTurnFence"
        /\ sql.turn[m.p] >= m.stored \/ Broken = "WriteIgnoresRollback"
        /\ sql' = [done EXCEPT !.turn[m.p] = IF m.n > @ THEN m.n ELSE @]
-       /\ movers' = (movers \ {m}) \cup {[m EXCEPT !.written = TRUE]}
+       /\ movers' = (movers \ {m}) \cup {[m EXCEPT !.written = TRUE, !.orders = Done(m)]}
        /\ UNCHANGED redis
 
 Trimmed(s, m) ==
@@ -265,20 +278,20 @@ Load(r) ==
     /\ loads' = loads \cup {[r |-> r, token |-> redis.run[r].token, row |-> sql.row[r]]}
     /\ Cardinality(loads') <= 2 /\ UNCHANGED redis
 
-\* Deleting an actor changes no token of its cold messages, so their restore looks at the actor.
+\* A message whose actor is being deleted is erased as soon as it is back.
 Restored(load) ==
     LET r == load.r
         stub == redis.run[r]
-        orphan == Kind = "message" /\ redis.actor.life # load.row.life /\ Broken # "RestoreIgnoresActor"
-        row == IF orphan THEN NoData ELSE load.row
+        row == load.row
         record == [Hot(row, stub.held /\ Broken # "RestoreForgetsHeld")
                    EXCEPT !.filed = (Broken # "RestoreForgetsFiled")]
         fault == IF row \in {NoData, redis.truth[r]} THEN {}
                  ELSE IF row.life = redis.truth[r].life THEN {"stale"} ELSE {"resurrected"}
         back == [redis EXCEPT !.run[r] = IF row = NoData THEN NoRecord ELSE record,
                               !.faults = @ \cup fault]
-    IN CarryOutAll(IF row.adopted /\ Broken # "NoKeep" THEN Post(back, "child", "keep") ELSE back,
-                   r, stub.deferred)
+        kept == IF row.adopted /\ Broken # "NoKeep" THEN Post(back, "child", "keep") ELSE back
+        doomed == Kind = "message" /\ row # NoData /\ redis.actor.is = "deleting"
+    IN CarryOutAll(IF doomed THEN Erase(kept, r) ELSE kept, r, stub.deferred)
 
 \* restore. The load may stay, since a second process may have read the same.
 Restore(load) ==
@@ -299,9 +312,8 @@ Operate ==
        \/ Spend("rollback") /\ sql # backup /\ sql' = backup /\ UNCHANGED backup
     /\ UNCHANGED <<redis, movers, loads>>
 
-\* What is right to say of the child now. A cold message may be seen until its actor's delete returns.
-Right == {redis.truth["child"]} \cup
-         IF Kind = "message" /\ Pending(redis, "actor") THEN {sql.row["child"]} ELSE {}
+\* What is right to say of the child now.
+Right == {redis.truth["child"]}
 
 \* The reader's second act, asking SQL, changes nothing. ReadsAreTrue tries it in every later state.
 Ask ==
@@ -355,10 +367,10 @@ StartedOnce == "started twice" \notin redis.faults
 DeletedForGood ==
     LET ordered(thing, life) == [thing |-> thing, life |-> life] \in Range(redis.orders[Home(thing)])
     IN /\ "resurrected" \notin redis.faults
+       /\ Kind = "message" /\ redis.actor.is = "none" => redis.truth["child"] = NoData
        /\ \/ Refused
           \/ /\ \A entry \in Range(sql.stream) :
                     entry.life = redis.actor.life \/ ordered("actor", entry.life)
              /\ \A r \in Runs : LET life == sql.row[r].life IN
-                    \/ life \in {0, redis.truth[r].life} \/ ordered(r, life)
-                    \/ Kind = "message" /\ ordered("actor", life)
+                    life \in {0, redis.truth[r].life} \/ ordered(r, life)
 =============================================================================

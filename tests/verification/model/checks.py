@@ -123,7 +123,7 @@ BROKEN = (
     Check(TASK, "DeletedForGood", "CommandIgnoresOrders"),
     Check(TASK_REMADE, "DeletedForGood", "OrdersByCount"),
     Check(TREE_ERASED, "DeletedForGood", "KeepIgnoresOrders"),
-    Check(MESSAGE, "DeletedForGood", "RestoreIgnoresActor"),
+    Check(MESSAGE, "DeletedForGood", "ActorGoesFirst"),
 )
 
 # What docs/guarantees.md says is not promised. The protocol as it is must violate each.
