@@ -22,6 +22,7 @@ parser.add_argument("--steps", type=positive, default=100_000)
 parser.add_argument("--faults", type=positive, default=300)
 parser.add_argument("--partitions", type=positive, default=4)
 parser.add_argument("--seed", type=int, default=0, help="orders the faults; timing still varies")
+parser.add_argument("--history", choices=("sqlite", "postgresql"), help="move what is quiet there")
 options = parser.parse_args()
 
 logging.getLogger("perdure").setLevel(logging.ERROR)

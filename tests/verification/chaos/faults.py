@@ -8,7 +8,7 @@ import signal
 from contextlib import ExitStack
 
 from tests.support.processes import until
-from tests.support.servers import Proxy, RedisServer
+from tests.support.servers import PostgresServer, Proxy, RedisServer
 from tests.verification.chaos import workload
 from tests.verification.chaos.judge import require
 from tests.verification.chaos.probes import PROBES
@@ -39,9 +39,16 @@ class Site(ExitStack):
     def __init__(self, log, rng):
         super().__init__()
         self._log, self.rng = log, rng
-        self.hosts = []
+        self.hosts, self.database = [], None
         self._free = asyncio.Queue()
-        self._server_turn = asyncio.Lock()
+        self._server_turn, self._database_turn = asyncio.Lock(), asyncio.Lock()
+
+    def open_history(self, kind):
+        """Returns its URL."""
+        if kind == "sqlite":
+            return f"sqlite:///{self._log.with_name('history.sqlite')}"
+        self.database = self.enter_context(PostgresServer())
+        return self.database.create_database()
 
     def open(self):
         # Frequent rewrites keep restarts short, and get killed halfway too.
@@ -54,7 +61,7 @@ class Site(ExitStack):
             self._free.put_nowait(host)
 
     def plan(self, count):
-        """So many faults in a random order. Twenty-four are enough to have every kind."""
+        """So many faults in a random order. One deck and the probes have every kind."""
         deck = (
             [self.kill_worker] * 5
             + [self.freeze_worker] * 3
@@ -62,6 +69,7 @@ class Site(ExitStack):
             + [self.cut_worker, self.drop_reply] * 3
             + [self.cut_client] * 3
             + [self.kill_server]
+            + [self.kill_database] * (2 if self.database else 0)
         )
         probes = list(PROBES) * math.ceil(count / 100)  # they are slow, and so rare
         faults = (probes + deck * count)[:count]
@@ -134,3 +142,10 @@ class Site(ExitStack):
             note("fault", fault="kill Redis")
             self.server.kill()
             await asyncio.to_thread(self.server.start)
+
+    async def kill_database(self, _):
+        async with self._database_turn:
+            note("fault", fault="kill PostgreSQL")
+            await asyncio.to_thread(self.database.kill)
+            await asyncio.sleep(self.rng.uniform(0, 1.5))
+            await asyncio.to_thread(self.database.start)

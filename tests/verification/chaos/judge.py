@@ -25,6 +25,7 @@ def judge(lines, steps_a_job):
     check_jobs(by_kind, steps_a_job)
     check_accounts(by_kind, recorded)
     check_probes(lines)
+    history = check_history(by_kind) if by_kind["left"] else {}
     for name, count in Counter(line["name"] for line in by_kind["once"]).items():
         require(count == 1, f"doubled: the at-most-once step {name} began {count} times")
     keys = {}
@@ -42,6 +43,7 @@ def judge(lines, steps_a_job):
         "at-most-once outcomes unknown": sum(len(line["unknown"]) for line in by_kind["result"]),
         "parked runs resumed": len(by_kind["resumed"]),
         "probes": len(by_kind["outcome"]),
+        **history,
         "faults": faults.total(),
         **{f"faults: {name}": count for name, count in sorted(faults.items())},
     }
@@ -92,6 +94,27 @@ def check_accounts(by_kind, recorded):
             require(before in lines[after]["shown"], f"{after} did not follow {before}")
     made = Counter(receipt for name, receipt in recorded.items() if name.endswith(".deposit"))
     require(held == made, f"deposits lost: {[*(made - held)]}; doubled: {[*(held - made)]}")
+
+
+def check_history(by_kind):
+    """Each job is read back as it was, unless it was deleted. Redis has only stubs left."""
+    deleted, gone = ({line["job"] for line in by_kind[kind]} for kind in ("deleted", "gone"))
+    require(gone == deleted, f"jobs lost: {gone - deleted}; not deleted: {deleted - gone}")
+    read_back = {line["job"]: line | {"kind": "result"} for line in by_kind["read back"]}
+    for result in by_kind["result"]:
+        same = result["job"] in deleted or read_back.get(result["job"]) == result
+        require(same, f"lost: the job {result['job']} was not read back as it was")
+    stubs = {f"r:child-{job}" for job in read_back}
+    others = ("a:Account/", "r:probe-", "r:killer-")
+    leaked = [key for key in by_kind["left"][0]["keys"] if key not in stubs]
+    leaked = [key for key in leaked if not key.startswith(others)]
+    require(not leaked, f"leaked: Redis still has {leaked[:20]}")
+    return {
+        "jobs read back from the history store": len(read_back),
+        "jobs deleted": len(deleted),
+        "jobs resumed after a failure": len(by_kind["helped up"]),
+        "ids given again": len(by_kind["called again"]),
+    }
 
 
 def check_probes(lines):

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.verification.chaos import faults
 from tests.verification.chaos.judge import Violation, judge
 from tests.verification.chaos.run import chaos
 
@@ -10,6 +11,17 @@ async def test_a_short_run_with_every_kind_of_fault(tmp_path):
     figures = await chaos(tmp_path, steps=4000, faults=24, seed=0, partitions=4)
     assert figures["steps recorded"] >= 4000 and figures["faults"] == 24
     assert sum(name.startswith("faults: ") for name in figures) == 11
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+async def test_a_short_run_in_which_everything_moves_and_postgresql_is_killed(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(faults, "PROBES", ())  # they would take most of the time
+    figures = await chaos(tmp_path, 3000, faults=22, seed=0, partitions=4, history="postgresql")
+    assert figures["faults: kill PostgreSQL"] == 2
+    assert figures["jobs deleted"] and figures["ids given again"]
 
 
 def began(receipt, *shown, kind="step", pid=1):
@@ -37,6 +49,8 @@ SOUND = [
     state("0.deposit@d"),
 ]
 LATE = began("0.link@e", pid=2)
+READ_BACK = result(*RECEIPTS) | {"kind": "read back"}
+LEFT = {"kind": "left", "keys": ["a:Account/0", "r:child-0"]}
 ACT = {"kind": "act", "name": "p", "time": 100}
 
 
@@ -78,6 +92,10 @@ def test_the_judge_allows_steps_that_were_in_flight():
         ([*SOUND[:6], state()], r"lost: \['0.deposit@d"),
         ([*SOUND, SOUND[6]], r"doubled: \['0.deposit@d"),
         ([*SOUND[:6], began("1.deposit@e"), state("0.deposit@d", "1.deposit@e")], "did not follow"),
+        ([*SOUND, LEFT, {"kind": "gone", "job": 0}], r"jobs lost: \{0"),
+        ([*SOUND, LEFT, READ_BACK, {"kind": "deleted", "job": 0}], r"not deleted: \{0"),
+        ([*SOUND, LEFT, READ_BACK | {"signals": ()}], "not read back"),
+        ([*SOUND, LEFT | {"keys": ["r:child-1"]}, READ_BACK], "leaked"),
         (probed(ACT, ACT, harmless=True), "p began 2 times"),
         (probed(began("1.link@e"), began("1.link@f"), harmless=True), "1.link began 2 times"),
         (probed(expected=[0, 1, 2], outcome=[0, 2]), r"gave \[0, 2\]"),

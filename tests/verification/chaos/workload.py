@@ -13,6 +13,7 @@ import secrets
 import signal
 import time
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 from perdure import (
     Actor,
@@ -25,8 +26,9 @@ from perdure import (
     step,
     wait_signal,
 )
+from perdure_actors.worker import activation
 
-app = App("chaos")
+app = App("chaos", hot=0)
 
 # Half of it is the silence after which a worker without a connection is taken for dead.
 LEASE = 1.0
@@ -61,6 +63,20 @@ def charge(name: str, shown: list[str]) -> str:
     return effect("once", name, shown)
 
 
+class Stumbled(Exception):
+    pass
+
+
+def permit_of(number):
+    return Path(os.environ["CHAOS_LEDGER"]).with_name(f"permit-{number}")
+
+
+@step
+async def show_permit(number: int) -> None:
+    if not permit_of(number).exists():
+        raise Stumbled(number)
+
+
 @app.actor
 class Account(Actor):
     deposits: list[str] = []
@@ -81,7 +97,7 @@ async def chain(name: str, shown: list[str], length: int) -> list[str]:
 
 
 @app.task
-async def job(number: int) -> dict[str, list]:
+async def job(number: int, stumbles: bool = False) -> dict[str, list]:
     receipts = []
     for link in range(12):
         receipts.append(await work(f"{number}.link{link}", receipts[-1:], flaky=link == 5))
@@ -93,7 +109,9 @@ async def job(number: int) -> dict[str, list]:
         receipts.append(await charge(f"{number}.charge", receipts[-1:]))
     except OutcomeUnknown:
         unknown.append(f"{number}.charge")
-    await asyncio.sleep(0.01)
+    await asyncio.sleep(0.3 if stumbles else 0.01)  # the longer is time enough to move
+    if stumbles:
+        await show_permit(number)
     signals = [await wait_signal("count", int) for _ in range(SIGNALS)]
     receipts.append(await Account.ref(str(number % ACCOUNTS)).deposit(number, receipts[-1:]))
     receipts.append(await work(f"{number}.last", receipts[-1:]))
@@ -147,5 +165,7 @@ def serve(environment, log):
             await asyncio.Event().wait()
 
     os.environ.update(environment)
+    if "PERDURE_HISTORY_URL" in environment:  # only an actor that has been let go of can move
+        activation.LINGER_SECONDS, activation.LINGER_FACTOR = 0.02, 0
     logging.basicConfig(filename=log, format="%(asctime)s %(process)d %(levelname)s %(message)s")
     asyncio.run(forever())
