@@ -12,6 +12,7 @@ from anyio import to_thread
 from perdure_streams.errors import Unreadable
 from perdure_streams.history.mover import catch_up
 from perdure_streams.protocol import constants
+from perdure_streams.protocol.ids import task_address
 from perdure_streams.protocol.limits import MIB
 from perdure_streams.store.admin.pause import Exclusive
 from perdure_streams.store.admin.records import Record
@@ -136,6 +137,10 @@ def _record(key: str, items: list[bytes]) -> Record:
     with suppress(Unreadable):  # the file's writer says which record is damaged
         if record.kind == "run" and "cold" in record.fields:
             return record._replace(kind="stub")
+        if record.kind == "run" and record.fields.keys().isdisjoint({"actor", "origin"}):
+            # A task's tombstone leaves out its address.
+            whole = record.fields | {"actor": task_address(record.subject)}
+            return record._replace(items=[msgpack.packb(whole)])
     return record
 
 

@@ -41,6 +41,7 @@ local function get_run(id)
       -- Saving needs these, and a fault there would take the whole batch.
       if not (run.name and run.phase and run.created) then error('the record of a run is damaged') end
       run.id, run.indexed = id, run.phase
+      if not run.origin then run.actor = run.actor or TASK_PREFIX .. id end -- a task's tombstone leaves it out
     end
     runs[id] = run
   end

@@ -80,8 +80,8 @@ end
 
 -- Leaves a tombstone, so that a send that repeats the id does not start the run again.
 local function bury(run)
-  local tombstone = {phase = run.phase, name = run.name, actor = run.actor, digest = run.digest,
-    created = run.created}
+  local tombstone = {phase = run.phase, name = run.name, digest = run.digest, created = run.created,
+    actor = not is_task(run.actor) and run.actor or nil}
   call('SET', P .. KEY_RUN .. run.id, pack(tombstone))
   if not is_task(run.actor) then call('SADD', P .. KEY_TOMBSTONES .. run.actor, run.id) end
   runs[run.id] = nil
