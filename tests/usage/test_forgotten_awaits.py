@@ -465,3 +465,52 @@ async def test_without_its_source_a_mistake_is_only_logged(app, send, sent, capl
         await careless()
     assert sent == ["next"]
     assert "send() was called and never awaited" in caplog.text
+
+
+async def test_a_call_that_is_compared_or_unpacked_is_caught_too(app, send, sent):
+    @step
+    async def find() -> None:
+        return None
+
+    @app.task
+    async def compared() -> None:
+        if find() != "denied":
+            await send("mail")
+
+    @app.task
+    async def kept_and_compared() -> None:
+        user = find()
+        if user is not None:
+            await send("mail")
+
+    @app.task
+    async def named_in_the_test() -> None:
+        if user := find():
+            await send(f"mail to {user}")
+
+    @app.task
+    async def unpacked() -> None:
+        text, user = "mail", find()
+        if user:
+            await send(text)
+
+    @app.task
+    async def in_a_discarded_list() -> None:
+        [find() for _ in range(2)]
+        await send("mail")
+
+    @app.task
+    async def careful() -> None:
+        calls = [_last := send(text) for text in "ab"]
+        first, second = send("c"), send("d")
+        if (third := send("e")) is not None and first is not second:
+            await send("before")
+        for call in [*calls, first, second, third]:
+            await call
+
+    async with app.worker():
+        for task in (compared, kept_and_compared, named_in_the_test, unpacked, in_a_discarded_list):
+            with pytest.raises(NotDurable, match=r"find\(\) was called and never awaited"):
+                await task()
+        await careful()
+    assert sent == ["before", *"abcde"]

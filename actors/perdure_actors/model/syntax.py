@@ -42,11 +42,24 @@ class Source:
             statement = next(node for node in above if isinstance(node, ast.stmt))
             for line in range(statement.lineno, (call.end_lineno or 0) + 1):
                 self.used_up[line].append(call)
-        match above[0]:
-            case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
-                self.kept[function].append((name, call))
-            case ast.Return() | ast.Lambda():
-                self.returned[function].append(call)
+        if name := _variable_of(call, above):
+            self.kept[function].append((name, call))
+        elif isinstance(above[0], ast.Return | ast.Lambda):
+            self.returned[function].append(call)
+
+
+def _variable_of(call: ast.Call, above: list[ast.AST]) -> str | None:
+    """The variable that gets the call's result, if nothing else does."""
+    match above:
+        case [ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)), *_]:
+            return name
+        case [ast.NamedExpr(ast.Name(name)) as parent, *rest] if _is_used_up(parent, rest):
+            return name
+        case [ast.Tuple(values), ast.Assign([ast.Tuple(targets)]), *_]:
+            if not any(isinstance(node, ast.Starred) for node in (*targets, *values)):
+                target = dict(zip(values, targets, strict=False)).get(call)
+                return target.id if isinstance(target, ast.Name) else None
+    return None
 
 
 def _is_used_up(value: ast.AST, above: list[ast.AST]) -> bool:
@@ -54,7 +67,7 @@ def _is_used_up(value: ast.AST, above: list[ast.AST]) -> bool:
     match parent := above[0]:
         case ast.Expr() | ast.If() | ast.While() | ast.Assert() | ast.FormattedValue():
             return True
-        case ast.match_case() | ast.UnaryOp(ast.Not()):
+        case ast.match_case() | ast.UnaryOp(ast.Not()) | ast.Compare():
             return True
         case ast.BinOp(_, ast.Mod(), right):
             return value is right
@@ -66,7 +79,7 @@ def _is_used_up(value: ast.AST, above: list[ast.AST]) -> bool:
             return True
         case ast.BoolOp(ast.And(), [*tests, _]) if value in tests:
             return True
-        case ast.IfExp() | ast.BoolOp() | ast.keyword() | ast.Tuple():
+        case ast.IfExp() | ast.BoolOp() | ast.keyword() | ast.Tuple() | ast.ListComp():
             return _is_used_up(parent, above[1:])
     return False
 

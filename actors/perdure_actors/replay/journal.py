@@ -17,7 +17,7 @@ RELEASE = "-"
 #: Precedes a step's key in the identity of the record that it was cancelled and has stopped.
 STOP = "~"
 
-# What an ASK entry's info starts with.
+# The values of `Ask.verb`: what the run has asked for.
 CALL, SEND, TELL, WATCH, ORDER, SIGNAL, HOLD = (
     "call",
     "send",

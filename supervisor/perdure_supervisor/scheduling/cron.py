@@ -23,6 +23,8 @@ _MINUTE = 60_000
 
 
 class Cron:
+    """A cron expression in a time zone, which says when a schedule is due."""
+
     def __init__(self, expression: str, tz: str) -> None:
         try:
             self._zone = ZoneInfo(tz)
