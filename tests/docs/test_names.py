@@ -99,8 +99,12 @@ def test_the_reference_gives_whole_and_true_signatures():
     for name, arguments in re.findall(r"(?<![\w.])([\w.]+)\(((?:[^()]|\([^()]*\))*)\)", CODE):
         if name.partition(".")[0] in names and "..." not in arguments:
             thing = resolve(ast.parse(name, mode="eval").body, names)
-            listed = set(re.findall(r"(?:^|, )\*?(\w+)", arguments))
-            assert listed - {"fn"} == keywords_of(thing) - {"fn"}, name
+            listed = set(re.findall(r"(?:^|, )\*{0,2}(\w+)", arguments))
+            taken = keywords_of(thing)
+            if taken is None:
+                assert "**" in arguments, name
+                taken = set(inspect.signature(thing).parameters)
+            assert listed - {"fn"} == taken - {"fn"}, name
     options = re.search(r"`\.options\((.*)\)`", REFERENCE)[1]
     assert re.findall(r"(\w+)=", options) == list(Options.__annotations__)
 

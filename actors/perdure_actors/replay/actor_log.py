@@ -55,6 +55,10 @@ class ActorLog:
         self._weight, self.snapshot_size = 0, opened_size(snapshot)
         if snapshot:
             self._restore(snapshot)
+        elif base:
+            raise Unreadable(
+                "The snapshot of this actor is missing. Restore it from a backup, or delete it."
+            )
 
     def extend(self, entries: list[Entry], through: int, skips_mail: bool = False) -> None:
         """Fold in the entries up to `through`. With `skips_mail`, those left out may be mail."""

@@ -141,6 +141,9 @@ class Committer:
             await self.patiently(self._load_past_the_cold)
         except PerdureError as error:
             self.failed(error)
+        except Exception as error:
+            log.exception("Cannot load the actor %r.", self.address)
+            self.failed(unfollowable(error))
 
     async def _load_past_the_cold(self) -> None:
         """The replies to commits bring the rest, but only of what is in Redis."""

@@ -377,6 +377,8 @@ def _make(
         entry = cls(run, key, name, payload, seq, time, *info)
     else:
         raise TypeError("its info is no list")
+    if (patch := patch_of(entry)) and (type(patch) is not list or type(patch[2]) is not bytes):
+        raise TypeError("its change of state has no payload")
     return entry
 
 
@@ -401,7 +403,7 @@ def decode(
         if cls is Step and type(info) is list:  # most entries are
             return Step(run.decode(), key, name, payload, seq, int(time), *info)
         return _make(cls, run.decode(), key, name, info, payload, seq, int(time))
-    except (KeyError, ValueError, TypeError, msgpack.UnpackException) as error:
+    except (LookupError, ValueError, TypeError, msgpack.UnpackException) as error:
         raise damaged(seq) from error
 
 

@@ -271,7 +271,9 @@ async def test_runs_are_listed_newest_first(app):
         assert await ids() == await ids(project="p") == [*reversed(children), "root"]
         assert await ids(parent="root") == await ids(name="leaf") == children[::-1]
         assert await ids(phase="failed") == await ids(project="p", phase="failed") == [children[3]]
-        assert await ids(session="none") == await ids(project="\udcff") == []
+        assert await ids(session="none") == await ids(project="é") == []
+        with pytest.raises(InvalidArguments, match="The filter project is not valid Unicode"):
+            await ids(project="\udcff")
         status = await app.get_run(children[3]).status()
         assert (status.error, status.parent) == ("ValueError: three", "root")
         assert (await app.get_run("root").status()).children == children

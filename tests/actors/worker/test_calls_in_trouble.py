@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import re
 import socket
@@ -230,7 +231,9 @@ def entries_read(server):
                 start = 1 if words[1] == "-" else int(words[1].split("-")[1]) + ("(" in words[1])
                 if words[2] == "+":  # a delete, which trims as it goes
                     start = max(start, trimmed.get(key, 1))
-                stop = start + int(words[4]) - 1 if words[2] == "+" else int(words[2][2:])
+                stop = math.inf if words[2] == "+" else int(words[2][2:])
+                if words[3:4] == ["COUNT"]:
+                    stop = min(stop, start + int(words[4]) - 1)
                 calls[-1] += sum((key, seq) in large for seq in range(start, stop + 1))
             elif name == "XTRIM" and ":s:" in words[0]:
                 trimmed[words[0].encode()] = int(words[2][2:])

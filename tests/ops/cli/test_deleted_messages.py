@@ -40,6 +40,7 @@ async def streamed(app, cls, key, last):
         if text.count(last) >= 3:  # its text, its event and its result
             await response.body_iterator.aclose()
             return text
+    raise AssertionError(f"the stream ended early: {text}")
 
 
 @pytest.mark.parametrize("moved", [False, True])

@@ -241,3 +241,14 @@ async def test_any_damage_stays_in_its_actor_and_runs_no_code(bench, monkeypatch
     ]
     assert not found, "\n".join(found)
     assert any(case.outcomes != intact.outcomes for case in cases)
+
+
+async def test_a_missing_snapshot_is_not_taken_for_an_empty_state(bench):
+    """No change follows the snapshot here, so none can be found not to fit."""
+    async with bench.app:
+        async with bench.app.worker():
+            await bench.notebook.ref("only").write(LONG)
+            await until(lambda: bench.redis.exists("fuzz:{0}:z:Notebook/only"))
+        bench.redis.delete("fuzz:{0}:z:Notebook/only")
+        with pytest.raises(PerdureError, match="snapshot of this actor is missing"):
+            await bench.app.state(bench.notebook, "only")

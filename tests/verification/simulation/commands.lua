@@ -188,6 +188,12 @@ function C.XRANGE(key, low, high, _, count)
   local first = low == '-' and 1 or string.sub(low, 1, 1) == '(' and number(string.sub(low, 2)) + 1 or number(low)
   return between(stream, first, high == '+' and stream.top or number(high), 1, count)
 end
+function C.XREVRANGE(key, high, low, _, count)
+  assert(low == '-')
+  local stream = data[key] or NO_STREAM
+  local last = high == '+' and stream.top or number(string.sub(high, 2)) - 1
+  return between(stream, last, 1, -1, count)
+end
 function C.XDEL(key, id, ...)
   if ... then return C.XDEL(key, id) + C.XDEL(key, ...) end
   local stream = data[key] or NO_STREAM

@@ -87,7 +87,8 @@ function reads.list_usage(at, stop)
   for _, row in ipairs(reply[2]) do
     local run = get_run(row[1])
     if run and run.own_in then
-      spenders[#spenders + 1] = {run.id, run.created, run.project or '', run.name, run.own_in, run.own_out, run.own_cost}
+      spenders[#spenders + 1] = {run.id, run.created, run.project or '', run.name,
+        run.own_in, run.own_out, run.own_cost}
     end
   end
   return {reply[1], reply[2], pack(spenders)}

@@ -106,13 +106,13 @@ end
 later.scan = scan
 
 -- The snapshot, the number it was taken at, and what follows it. The snapshot is empty if it is in
--- the history store, and the last item is for looking there.
+-- the history store, and the last item is for looking there, or -1 if it cannot have moved.
 local function load(actor)
   local base = actor.base or 0
   local snapshot = base > 0 and call('GET', P .. KEY_SNAPSHOT .. actor.address) or ''
   local page = scan(actor, base)
   batch.budget = batch.budget - #snapshot
-  return {actor.inc, base, snapshot, page, batch.stored or 0}
+  return {actor.inc, base, snapshot, page, base <= (actor.cold or 0) and batch.stored or -1}
 end
 
 -- The reply about an actor that has no record. That of a finished task moves with its run.

@@ -266,7 +266,8 @@ async def _load(store: Store, address: str, patient: bool) -> Loaded | None:
         return None
     incarnation, (base, snapshot, page, turn) = reply[0].decode(), reply[1:]
     was_cold = (base and not snapshot) or len(page) > 4
-    snapshot = snapshot or await _snapshot(store, Mark(partition, turn), address, incarnation, base)
+    if not snapshot and turn >= 0:
+        snapshot = await _snapshot(store, Mark(partition, turn), address, incarnation, base)
     page = await _page(store, address, incarnation, page)
     return Loaded(incarnation, base, snapshot, page, was_cold)
 
