@@ -21,6 +21,7 @@ from pydantic import BaseModel, ConfigDict
 
 from perdure_actors.api.run import Run
 from perdure_actors.api.steps import Step
+from perdure_actors.api.system_names import reserve
 from perdure_actors.api.tasks import Startable
 from perdure_actors.arguments.callables import CoroutineFunction, require_async, require_plain
 from perdure_actors.arguments.signature import Signature
@@ -225,6 +226,7 @@ def declare_actor(
     kind = ActorType(
         check_name("The name of an actor", name or cls.__name__), cls, version, registry
     )
+    reserve("actor", kind.name, cls, system=registry is None)
     if registry is not None and registry.actors.setdefault(kind.name, kind) is not kind:
         raise ConfigError(f"The app {registry.name} already has an actor named {kind.name}.")
     members = {key: value for base in reversed(cls.__mro__) for key, value in vars(base).items()}

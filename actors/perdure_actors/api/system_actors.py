@@ -11,8 +11,10 @@ from typing import Any, ParamSpec, TypeVar
 from perdure_actors.api.actor import Actor, declare_actor
 from perdure_actors.api.tasks import Startable, Task
 from perdure_actors.model.context import handler_context
+from perdure_actors.model.definitions import check_name
 from perdure_streams.codec.codec import flatten
-from perdure_streams.protocol.commands import reply_run
+from perdure_streams.errors import ConfigError, InvalidArguments
+from perdure_streams.protocol.commands import is_reply_address, reply_run
 from perdure_streams.protocol.constants import SYSTEM_QUEUE as SYSTEM_QUEUE
 
 P = ParamSpec("P")
@@ -28,6 +30,7 @@ def system_actor(
     Its history is trimmed within seconds, so that it keeps nothing of a run that is deleted. With
     `private`, for messages that hold more than ids and names, that is done as soon as it is idle.
     """
+    _check_name("system_actor", name)
 
     def declare(cls: type[A]) -> type[A]:
         declare_actor(cls, None, name, version, SYSTEM_QUEUE)
@@ -39,7 +42,14 @@ def system_actor(
 
 def system_task(name: str) -> Callable[[Callable[P, Awaitable[R]]], Task[P, R]]:
     """Declare a task that every app has, and every worker serves."""
+    _check_name("system_task", name)
     return lambda fn: Task(fn, None, name, SYSTEM_QUEUE)
+
+
+def _check_name(decorator: str, name: object) -> None:
+    if callable(name):
+        raise ConfigError(f'@{decorator} needs a name. Write @{decorator}("package.name").')
+    check_name(f"The name given to @{decorator}", name)
 
 
 #: By name: whether it is private.
@@ -56,12 +66,21 @@ def is_private(address: str) -> bool:
 
 def answer(ticket: str, value: object = None) -> None:
     """Wake the holder of a ticket with this value. A ticket whose run has moved on is ignored."""
-    handler_context("answer()").answer(ticket, flatten(value, "an answer"))
+    handler_context("answer()").answer(_checked(ticket), flatten(value, "an answer"))
 
 
 def run_of(ticket: str) -> str:
     """The id of the run that holds this ticket."""
-    return reply_run(ticket)
+    return reply_run(_checked(ticket))
+
+
+def _checked(ticket: object) -> str:
+    if not isinstance(ticket, str) or not is_reply_address(ticket):
+        raise InvalidArguments(
+            f"This {type(ticket).__name__} is no ticket. Pass the string that came as the first "
+            "argument of the request."
+        )
+    return ticket
 
 
 def tell(call: Startable[..., Any], *args: object) -> None:

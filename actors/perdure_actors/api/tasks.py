@@ -6,6 +6,7 @@ from functools import update_wrapper
 from typing import Generic, ParamSpec, Self, TypeVar, Unpack
 
 from perdure_actors.api.run import Run
+from perdure_actors.api.system_names import reserve
 from perdure_actors.arguments.callables import CoroutineFunction, require_async
 from perdure_actors.arguments.signature import Signature
 from perdure_actors.model.context import context_for
@@ -64,6 +65,7 @@ class Task(Startable[P, R]):
             self.name, fn, Signature(fn, self.name), registry, None, queue, compact
         )
         self.target = Target(definition, None, {})
+        reserve("task", self.name, fn, system=registry is None)
         if registry is None:
             BUILT_IN[self.name] = definition
         else:

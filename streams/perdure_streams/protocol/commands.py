@@ -25,6 +25,10 @@ def reply_address(incarnation: str, mail: int, key: str, run: str) -> str:
     return f"{constants.REPLY_TO_RUN}{incarnation} {mail} {key} {run}"
 
 
+def is_reply_address(text: str) -> bool:
+    return text.startswith(constants.REPLY_TO_RUN) and text.count(" ") >= 3
+
+
 def reply_key(reply: str) -> str:
     """The key of the call that a reply address belongs to."""
     return reply.split(" ", 3)[2]
