@@ -1,7 +1,9 @@
 """The source files that the manual and the models' comments name exist."""
 
 import re
+from graphlib import TopologicalSorter
 
+import grimp
 import pytest
 
 from tests.docs.pages import PAGES, ROOT, blocks, name_of
@@ -41,3 +43,11 @@ def test_the_map_has_each_folder_of_the_packages_and_no_other():
     packages = [ROOT / "perdure", *ROOT.glob("[as]*/perdure_*")]
     rooms = {path.parent.name for package in packages for path in package.glob("*/__init__.py")}
     assert rooms <= mapped <= {path.parent.name for path in SOURCES}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    packages = [path.name for path in ROOT.glob("[as]*/perdure_*")]
+    graph = grimp.build_graph("perdure", *packages, cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    order = list(TopologicalSorter(imports).static_order())  # its CycleError lists the circle
+    assert order.index("perdure_streams.vault") < order.index("perdure.app")

@@ -14,10 +14,11 @@ from perdure_actors.client.queries import status_of
 from perdure_actors.model.status import Phase, Status
 from perdure_streams.errors import InvalidArguments
 from perdure_streams.protocol.ids import actor_address, check_key, home, split_address
+from perdure_streams.protocol.search import END_OF_TIME, Search
 from perdure_streams.protocol.tags import check_tags, tag_lines
 from perdure_streams.store.admin.scanning import actor_addresses
 from perdure_streams.store.operations import reading, searching
-from perdure_streams.store.operations.searching import END_OF_TIME, FIRST_PAGE, Listed, Search
+from perdure_streams.store.operations.searching import FIRST_PAGE, Listed
 from perdure_streams.store.store import Store
 
 #: The filters that a field of a run's record has to equal.

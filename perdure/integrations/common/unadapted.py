@@ -12,7 +12,7 @@ from typing import Any
 
 import wrapt
 
-from perdure.integrations.openai_agents.tracing import turn_off_in_handlers
+from perdure.integrations.common.openai_tracing import turn_off_in_handlers
 from perdure_actors.lowlevel import handler_context, in_handler
 from perdure_actors.public import NotDurable
 

@@ -60,7 +60,7 @@ class DurableRunner:
         _record_config(config)
         scope = Scope(self._stream and durable, *self._options, self._approver, {})
         _record_agent(starting_agent, scope.agents)
-        # Each replay would upload the trace again. tracing.py sees to the SDK's own provider.
+        # Each replay would upload the trace again. openai_tracing.py covers the default provider.
         if durable and not isinstance(get_trace_provider(), DefaultTraceProvider):
             config.tracing_disabled = True
         with entered(scope):

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from perdure.ops.cli.errors import Refused
-from perdure.ops.cli.strict_json import load_json
 from perdure.ops.inspect.text import one_line
+from perdure.ops.strict_json import load_json
 from perdure_actors.model.status import Phase
 from perdure_streams.errors import LimitExceeded
 from perdure_streams.protocol.limits import MIB, PAYLOAD_BYTES

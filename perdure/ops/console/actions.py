@@ -8,8 +8,8 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from perdure.ops.cli.strict_json import load_json
 from perdure.ops.console.rendering import app_of
+from perdure.ops.strict_json import load_json
 from perdure_actors.api.run import Run
 from perdure_streams.protocol.limits import MIB
 

@@ -5,7 +5,7 @@ store/operations/searching.py, allow for that.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Select, func, select, true
 
@@ -14,9 +14,7 @@ from perdure_streams.history.engines import at_one_moment
 from perdure_streams.history.rows import DAY, Mark, key_of
 from perdure_streams.history.tables import AMOUNTS, NOT_DONE, of_app, runs, tags, usage
 from perdure_streams.protocol.constants import PHASE_DONE
-
-if TYPE_CHECKING:
-    from perdure_streams.store.operations.searching import Search
+from perdure_streams.protocol.search import Search
 
 # Indexes are compared by how far back in time so many of their rows reach.
 SAMPLE = 1000
@@ -26,7 +24,7 @@ KEYS_AT_ONCE = 1000
 Term = ColumnElement[bool] | bytes
 
 
-def _terms(search: "Search") -> list[Term]:
+def _terms(search: Search) -> list[Term]:
     terms: list[Term] = [key_of(line) for line in search.tags]
     if search.session is not None:
         terms.append(runs.c.session == key_of(search.session))
@@ -39,7 +37,7 @@ def _terms(search: "Search") -> list[Term]:
     return terms or [true()]
 
 
-def _walk(app: int, term: Term, search: "Search") -> Select[Any]:
+def _walk(app: int, term: Term, search: Search) -> Select[Any]:
     """When the runs of one index were created, newest first."""
     table, found = (tags, tags.c.tag == term) if isinstance(term, bytes) else (runs, term)
     created = table.c.created
@@ -47,7 +45,7 @@ def _walk(app: int, term: Term, search: "Search") -> Select[Any]:
     return select(created).where(found, *within).order_by(created.desc())
 
 
-def _sparsest(connection: Connection, app: int, terms: list[Term], search: "Search") -> Term:
+def _sparsest(connection: Connection, app: int, terms: list[Term], search: Search) -> Term:
     """SQLite has no statistics to choose an index by, and neither database has any of one tag."""
     if len(terms) == 1:
         return terms[0]
@@ -67,7 +65,7 @@ def _check(app: int, term: Term) -> ColumnElement[bool]:
 
 
 def newest(
-    database: Database, marks: Sequence[Mark], search: "Search", count: int
+    database: Database, marks: Sequence[Mark], search: Search, count: int
 ) -> list[tuple[int, str]]:
     """When each of the newest matches was created, and its id."""
     app, terms = database.attached.number, _terms(search)
@@ -86,7 +84,7 @@ def newest(
 
 
 def spending(
-    database: Database, marks: Sequence[Mark], search: "Search", by: str, but: Collection[str]
+    database: Database, marks: Sequence[Mark], search: Search, by: str, but: Collection[str]
 ) -> list[tuple[str | int, list[float]]]:
     """Amounts that add up to the usage of a project and period, `but` for that of these runs.
 
@@ -102,7 +100,7 @@ def spending(
     return found
 
 
-def _sums(app: int, search: "Search", by: str, but: list[bytes]) -> Iterator[tuple[int, Any]]:
+def _sums(app: int, search: Search, by: str, but: list[bytes]) -> Iterator[tuple[int, Any]]:
     """Whole days come from their sums, and only the parts of a day at either end from the runs."""
     (term,) = _terms(search)
     assert not isinstance(term, bytes)

@@ -15,6 +15,7 @@ from perdure_actors.client.listing import Filter, statuses
 from perdure_streams.errors import HistoryUnavailable
 from perdure_streams.history import mover
 from perdure_streams.history.rows import Mark
+from perdure_streams.protocol.search import END_OF_TIME
 from perdure_streams.store.admin.retention import RetentionSweep
 from perdure_streams.store.operations import moving, searching
 from tests.support.history import all_moved, keys, rows
@@ -113,7 +114,7 @@ async def test_every_filter_finds_runs_of_both_stores_once_and_newest_first(app,
         ]:
             assert await ids(app, **filters) == [s.id for s in started[::-1] if test(s)], filters
 
-        paged, before = [], searching.END_OF_TIME
+        paged, before = [], END_OF_TIME
         for _ in range(4):
             async with aclosing(statuses(app.client.store, Filter(), before)) as matches:
                 page = [await anext(matches) for _ in range(25)]

@@ -7,14 +7,15 @@ restored, so a run that Redis lacks at that moment has a row from then on, and n
 import asyncio
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import msgpack
 
 from perdure_streams.history.rows import DAY, Mark
 from perdure_streams.protocol import constants
+from perdure_streams.protocol.search import Search
 from perdure_streams.store.operations.reading import cold_mark
 from perdure_streams.store.store import Store
 
@@ -22,39 +23,19 @@ if TYPE_CHECKING:
     from perdure_streams.history.database import Database
 
 FIRST_PAGE, PAGE = 64, 512
-#: Later than any run, in microseconds.
-END_OF_TIME = 2**53
 
 #: A run's place in a listing, which is a microsecond, and its id.
 Listed = tuple[int, str]
 
 
-class Search(NamedTuple):
-    """What the indexes are asked for. None matches any."""
-
-    phase: str | None = None
-    name: str | None = None
-    project: str | None = None
-    session: str | None = None
-    #: Each as `name=value`.
-    tags: Sequence[str] = ()
-    #: Runs are created at or after the one microsecond, and before the other.
-    since: int = 0
-    until: int = END_OF_TIME
-    id_prefix: str = ""
-
-    @property
-    def may_be_cold(self) -> bool:
-        return self.phase in (None, *constants.FINISHED_PHASES)
-
-    def words(self, count: int) -> list[str | int]:
-        """The arguments of `list` in queries.lua."""
-        named = [constants.KEY_TAG_INDEX + line for line in self.tags]
-        if self.project is not None:
-            named.append(constants.KEY_PROJECT_INDEX + self.project)
-        if self.session is not None:
-            named.append(constants.KEY_SESSION_INDEX + self.session)
-        return [self.since, self.until - 1, count, self.phase or "", self.name or "", *named]
+def _words(search: Search, count: int) -> list[str | int]:
+    """The arguments of `list` in queries.lua."""
+    named = [constants.KEY_TAG_INDEX + line for line in search.tags]
+    if search.project is not None:
+        named.append(constants.KEY_PROJECT_INDEX + search.project)
+    if search.session is not None:
+        named.append(constants.KEY_SESSION_INDEX + search.session)
+    return [search.since, search.until - 1, count, search.phase or "", search.name or "", *named]
 
 
 def _listed(rows: list[Any]) -> list[Listed]:
@@ -79,7 +60,7 @@ async def _merged(
 
 
 async def _ask_all(store: Store, op: str, search: Search, count: int) -> list[Any]:
-    words = search.words(count)
+    words = _words(search, count)
     return await asyncio.gather(*(store.request(n, op, *words) for n in range(store.partitions)))
 
 
