@@ -273,3 +273,21 @@ async def test_a_failure_just_after_a_lock_can_be_resumed(app):
         run = await job.spawn()
         await resume_once_failed(run)
         assert await outcome(run) == "read"
+
+
+async def test_a_result_that_is_asked_for_together_with_a_resume_arrives(app, flaky):
+    @app.task
+    async def job() -> str:
+        await flaky()
+        return "done"
+
+    async with app.worker():
+        run = await job.spawn()
+        with pytest.raises(ConnectionError):
+            await outcome(run)
+        # Both go in one call to the server, unless the run has moved to the history store.
+        waiting = asyncio.create_task(outcome(run))
+        await asyncio.create_task(run.resume())
+        with suppress(ConnectionError):
+            assert await waiting == "done"
+        assert await outcome(run) == "done"

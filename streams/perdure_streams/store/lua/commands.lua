@@ -78,7 +78,7 @@ end
 
 -- A client that watches a run which has already ended, or is parked, gets the outcome at once.
 function reads.command(at, stop, status)
-  local op, run_id, _, _, _, _, _, _, _, flags = unpack(ARGV, at, stop) -- only a `send` has flags
+  local op, run_id, reply, _, _, _, _, _, _, flags = unpack(ARGV, at, stop) -- only a `send` has flags
   if status == 'ok' and (op == 'watch' or (op == 'send' and watches(flags))) then
     local run = get_run(run_id)
     if not run then return batch.stored and later.cold_reply(run_id) or REFUSED_MISSING end
@@ -88,6 +88,8 @@ function reads.command(at, stop, status)
       batch.budget = batch.budget - #payload
       return {phase, payload}
     end
+    -- It had ended when it was watched, and a later command of the same call has started it again.
+    if not string.find(run.clients or '', string.sub(reply, 2), 1, true) then return RETRY_WATCH end
   end
   return status
 end
