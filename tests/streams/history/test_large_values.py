@@ -5,8 +5,19 @@ import random
 
 import pytest
 
-from perdure import Actor, App, Conflict, LimitExceeded, emit, handler, step, wait_signal
+from perdure import (
+    Actor,
+    App,
+    Conflict,
+    LimitExceeded,
+    RunFinished,
+    emit,
+    handler,
+    step,
+    wait_signal,
+)
 from perdure_streams.history import values
+from perdure_streams.protocol import commands
 from perdure_streams.protocol.limits import MIB
 from perdure_streams.store.operations import moving
 from perdure_streams.store.script import key_prefix
@@ -151,15 +162,41 @@ async def test_a_run_that_reuses_a_deleted_id_keeps_its_own_values(app, monkeypa
             assert (await rows(app))["holders"] == 2  # its argument and its result
 
 
-async def test_an_upload_that_comes_to_nothing_is_deleted(app, server):
+@pytest.mark.parametrize("hot", [0, 600])
+async def test_a_repeated_or_refused_call_leaves_no_copy_of_its_value(app, hot):
+    app.hot = hot
+
     @app.task
     async def size(data: bytes) -> int:
         return len(data)
 
+    @app.task
+    async def again() -> int:
+        return await size.options(id="a", detach=True)(scan_of(1))
+
     async with app.worker():
-        await size.options(id="a")(b"")
+        run = await size.options(id="a").spawn(scan_of(1))
+        expected = await run.result()
+        if not hot:
+            await all_moved(app)
+        await size.options(id="a").spawn(scan_of(1))
+        assert await size.options(id="a")(scan_of(1)) == expected
         with pytest.raises(Conflict):
-            await size.options(id="a")(scan_of(1))
+            await size.options(id="a")(scan_of(2))
+        with pytest.raises(RunFinished):
+            await run.signal("more", scan_of(3))
+        caller = await again.spawn()
+        assert await caller.result() == expected
+        sent = [e.data async for e in run.events() if e.kind == "message"]
+        assert sent == [{"data": scan_of(1)}]
+        await caller.delete()
+        await run.delete()
+        assert await rows(app) == {}
+
+
+async def test_an_upload_whose_command_never_comes_is_deleted(app, server):
+    async with app.worker():
+        await values.upload_command(app.client.store, commands.signal("a", "", "s", scan_of(1)))
         assert (await rows(app))["values"] == 2
         timers = key_prefix(app.name, app.client.store.partition_of("a")) + "timers"
         redis = next(each for each in clients(server) if each.keys(timers))

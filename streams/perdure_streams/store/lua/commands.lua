@@ -20,14 +20,26 @@ local function looks_drawn(run_id, _, _, _, _, _, digest)
   return digest ~= '' and #(string.match('~' .. run_id, '~(%x*)$') or '') == DRAWN_ID_DIGITS
 end
 
+local function is_cold(op, run_id, ...)
+  local only_stubs = op == 'send' and not looks_drawn(run_id, ...)
+  return (batch.has_stubs or not only_stubs) and later.may_be_cold(run_id, only_stubs)
+end
+
+-- Where, after the run's id, the ops that may bring a large value of their own have their payload.
+local PAYLOAD_AT = {send = 4, signal = 3}
+
 local function apply(op, run_id, ...)
-  if (batch.stored or 0) > 0 and (op == 'send' or NEEDS_RECORD[op]) and not get_run(run_id) then
-    local only_stubs = op == 'send' and not looks_drawn(run_id, ...)
-    if (batch.has_stubs or not only_stubs) and later.may_be_cold(run_id, only_stubs) then
-      return later.meet_cold(op, run_id, ...)
-    end
+  if not batch.stored then return ops[op](run_id, ...) end
+  local status, answered
+  if batch.stored > 0 and (op == 'send' or NEEDS_RECORD[op]) and not get_run(run_id) and is_cold(op, run_id, ...) then
+    status, answered = later.meet_cold(op, run_id, ...)
+    if not status or status == RETRY_COLD then return status, answered end
+  else
+    status, answered = ops[op](run_id, ...)
   end
-  return ops[op](run_id, ...)
+  local payload = PAYLOAD_AT[op] and status ~= 'closing' and select(PAYLOAD_AT[op], ...)
+  if payload and #payload == REFERENCE_BYTES then later.drop_unclaimed(run_id, payload) end
+  return status, answered
 end
 
 local function carry_out(op, run_id, reply, ...)

@@ -1,8 +1,8 @@
 -- Large values, which are in the history store and have only a reference here.
 --
--- A value is reserved, uploaded, and then claimed by the entry that refers to it. One that is never
--- claimed, because its commit or its command came to nothing, is deleted when its timer has fired
--- twice. After a long outage of the server the first may fire before a waiting commit is sent again.
+-- A value is reserved, uploaded, and then claimed by the entry that refers to it. One whose command
+-- makes no entry is deleted at once. One whose commit or command never comes goes when its timer has
+-- fired twice. After a long outage of the server the first may fire before a waiting commit is sent again.
 
 local RESERVED_MS = 3600000
 
@@ -23,6 +23,19 @@ function later.warn_of_value(subject) set_timer(TIMER_DROP_VALUE .. subject, NOW
 
 function later.drop_value(subject) later.order(ORDER_VALUE .. string.match(subject, '^%x+')) end
 
+-- Returns whether the value had a reservation.
+local function end_reservation(id, home)
+  local subject = id .. ' ' .. home
+  return call('ZREM', P .. 'timers', TIMER_VALUE .. subject, TIMER_DROP_VALUE .. subject) > 0
+end
+
+-- For a command that has been carried out. If that was refused or was a repeat, no run has its value,
+-- so deleting the run would leave this copy of its arguments.
+function later.drop_unclaimed(run_id, payload)
+  local id = value_id(payload)
+  if id and end_reservation(id, string.match(run_id, '^[^~]*')) then later.order(ORDER_VALUE .. id) end
+end
+
 -- Names one life of a run or an actor, since an id or a key may be used again after a delete.
 local function holder_name(record)
   return record.id and format('%d ', record.created) .. record.id or record.inc .. ' ' .. record.address
@@ -31,9 +44,9 @@ end
 -- `holder` is a run, or an actor for its state. Trimming the entry `seq`, if given, frees the value too.
 -- A value that has no reservation is another run's outcome, which `lend` has seen to.
 local function claim_value(actor, holder, id, seq)
-  local subject = id .. ' ' .. string.match(actor.address, is_task(actor.address) and '^.([^~]*)' or '.*')
+  local home = string.match(actor.address, is_task(actor.address) and '^.([^~]*)' or '.*')
   set(holder, 'holds', '1')
-  if call('ZREM', P .. 'timers', TIMER_VALUE .. subject, TIMER_DROP_VALUE .. subject) == 0 then return end
+  if not end_reservation(id, home) then return end
   set(actor, 'filed', '1')
   later.order(ORDER_CLAIM .. id, holder_name(holder), actor.address, seq)
 end
