@@ -21,6 +21,10 @@ class HistoryUnavailable(Unavailable):
     """The history store cannot be reached. What is in Redis can."""
 
 
+class HistoryRefused(HistoryUnavailable):
+    """The history store's server answers, and has no such database or will not let this user in."""
+
+
 class InvalidArguments(PerdureError, TypeError):
     """A call's arguments do not fit the function's signature or annotations."""
 

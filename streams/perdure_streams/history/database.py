@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, bindparam, delete, insert, inspect, select, update
 from sqlalchemy.exc import SQLAlchemyError
 
-from perdure_streams.errors import HistoryUnavailable, MustRestart
+from perdure_streams.errors import HistoryRefused, HistoryUnavailable, MustRestart
 from perdure_streams.history import engines, holding, writing
 from perdure_streams.history.rows import Loan, Mark, MovedRun, Segment, Turn, Written, key_of
 from perdure_streams.history.tables import apps, metadata, of_app, runs, segments, snapshots, turns
@@ -65,6 +65,11 @@ class Database:
         except (SQLAlchemyError, OSError) as error:
             # SQLAlchemy's own text would quote the statement and its values.
             cause = str(getattr(error, "orig", None) or error).strip().partition("\n")[0]
+            if engines.is_refusal(cause):
+                raise HistoryRefused(
+                    f"Cannot use {self.label}: {cause}. Check its URL, that the database exists, "
+                    "and the user's rights in it."
+                ) from None
             raise HistoryUnavailable(
                 f"Cannot use {self.label}: {cause}. What has moved there can be read again once "
                 "it is back."

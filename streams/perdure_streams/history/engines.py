@@ -1,6 +1,7 @@
 """From a history store's URL to an engine whose commits are durable."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,16 @@ CONNECT_SECONDS = 5
 # For how long a transaction may keep others waiting.
 LOCK_SECONDS = 20
 _FORMS = "Use postgresql://USER:PASSWORD@HOST/DATABASE or sqlite:///PATH."
+# A failure to connect has no error code. A refusal in another language counts as an outage.
+_REFUSAL = re.compile(
+    r'(database|role) ".*" does not exist|authentication failed|no password supplied'
+    r"|no pg_hba.conf entry|permission denied for|file is not a database"
+)
+
+
+def is_refusal(cause: str) -> bool:
+    """Whether a driver's message tells of a wrong URL or missing rights, and not of an outage."""
+    return _REFUSAL.search(cause) is not None
 
 
 def engine_for(url: str) -> Engine:

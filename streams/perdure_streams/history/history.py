@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 import anyio
 from anyio import to_thread
 
-from perdure_streams.errors import HistoryUnavailable, MustRestart
+from perdure_streams.errors import ConfigError, HistoryRefused, HistoryUnavailable, MustRestart
 from perdure_streams.history.rows import Mark
 from perdure_streams.process import clock
 from perdure_streams.store.operations import moving
@@ -74,6 +74,9 @@ class History:
         """Refuse a wrong database now. One that is down is checked when it is back."""
         try:
             await self.call(lambda _: None)
+        except HistoryRefused as error:
+            # A process that is running waits instead, as it must while a database is restored.
+            raise ConfigError(*error.args) from None
         except HistoryUnavailable as error:
             self._store.complain(str(error))
 

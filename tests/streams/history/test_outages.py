@@ -6,6 +6,7 @@ import secrets
 import shutil
 
 import pytest
+from sqlalchemy import make_url
 
 from perdure import Actor, App, ConfigError, Unavailable, handler, step
 from perdure_actors.worker import activation
@@ -128,6 +129,22 @@ async def test_a_missing_or_another_database_is_refused(server, history_url, tmp
     assert "another database" in await opening(server.url, other, shop.app.name)
     with RedisServer() as empty:
         assert "this Redis does not have" in await opening(empty.url, history_url, shop.app.name)
+
+
+@pytest.mark.slow
+async def test_a_wrong_password_or_name_of_the_database_is_no_outage(server, postgres_url):
+    url = make_url(postgres_url)
+    for wrong, said in [
+        (url.set(database="absent"), 'database "absent" does not exist'),
+        (url.set(password="mistyped"), "authentication failed"),
+    ]:
+        message = await opening(server.url, wrong.render_as_string(hide_password=False), None)
+        assert said in message and wrong.password not in message
+
+
+async def test_a_file_that_is_no_database_is_refused(server, tmp_path):
+    (path := tmp_path / "notes.txt").write_text("Buy milk. " * 100)
+    assert "not a database" in await opening(server.url, f"sqlite:///{path}", None)
 
 
 async def test_two_apps_share_a_database(server, history_url):
