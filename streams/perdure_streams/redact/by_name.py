@@ -70,7 +70,7 @@ _bare = re.compile(
 # These two look a bounded way ahead, which keeps a run of refused values linear.
 _no_value = re.compile(
     rb"""["'](?:\)|, |\$\(|\$\{\w{1,64}\}["'])|\$[{(A-Z]|[=/]\w{0,9}[\s/]|\{"""
-    rb"""|<[\w-]{1,64}>|\*\*\*|%[s(]"""
+    rb"""|<[\w-]{1,64}>|\*\*\*|%[s(]|\[\[?secret\](?:[\s"'&;,)\]}]|\Z)"""
     rb"""|[A-Za-z_.]{1,64}[(\[](?:["')]|[a-z_.]{1,64}(?:[,)\]=]|\Z))|(?:self|os|args|settings)\."""
     rb"""|(?i:none|null|nil|true|false|undefined|str|string|bytes|int|bool|secretstr|optional"""
     rb"""|required|password|token|api_key|secret)(?:[\s,;)\]}]|\.?\Z)"""

@@ -79,12 +79,19 @@ def test_ordinary_values_pass_untouched():
         ("Authorization: Bearer abc\nHost: x", "Authorization: Bearer [secret]\nHost: x"),
         ("TOKEN=abc1; rm -r data", "TOKEN=[secret]; rm -r data"),
         ("TOKEN=abc1;rm -r data", "TOKEN=[secret] -r data"),
+        ("password: [secret] again", "password: [secret] again"),
+        ("password=[secret]abc again", "password=[secret] again"),
         ("TOKEN=$(cat file) run", "TOKEN=$(cat file) run"),
         ('TOKEN="$(cat file)" run', 'TOKEN="$(cat file)" run'),
     ],
 )
 def test_what_surrounds_a_secret_stays(text, shown):
     assert sanitizer.mask_secrets(text) == shown
+
+
+def test_masking_again_changes_nothing():
+    masked = [sanitizer.mask_secrets(text) for text in TEXTS]
+    assert [sanitizer.mask_secrets(text) for text in masked] == masked
 
 
 def test_long_strings_are_cut_in_views_only():
