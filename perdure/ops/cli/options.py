@@ -13,10 +13,10 @@ from perdure.ops.inspect.text import one_line
 from perdure.ops.strict_json import load_json
 from perdure_actors.model.status import Phase
 from perdure_streams.errors import LimitExceeded
-from perdure_streams.protocol.limits import MIB, PAYLOAD_BYTES
+from perdure_streams.protocol.limits import MIB, PAYLOAD_BYTES, WITH_HISTORY
 
 # Escapes and indentation make JSON larger than what is stored of it.
-JSON_BYTES = 4 * PAYLOAD_BYTES
+JSON_BYTES = 2 * WITH_HISTORY * PAYLOAD_BYTES
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -119,7 +119,8 @@ def parse_json(word: str, what: str) -> Any:
         if len(source) > JSON_BYTES:
             raise LimitExceeded(
                 f"{what} is over {JSON_BYTES // MIB} MiB of JSON, and the limit of a payload is "
-                f"{PAYLOAD_BYTES // MIB} MiB. Store it elsewhere, and pass where it is."
+                f"{WITH_HISTORY * PAYLOAD_BYTES // MIB} MiB, or {PAYLOAD_BYTES // MIB} MiB with no "
+                "history store. Store it elsewhere, and pass where it is."
             )
     try:
         return load_json(source)

@@ -156,7 +156,7 @@ async def test_calls_that_are_refused(perdure, deploy, tmp_path):
         (["spawn", "Box.put"], 2, "--key"),
         (["spawn", "echo", "[" * 600 + "]" * 600], 1, "value of echo"),
         (["spawn", "echo", "@big"], 1, "16 MiB"),
-        (["spawn", "echo", "@huge"], 1, "16 MiB"),
+        (["spawn", "echo", "@huge"], 1, "over 256 MiB of JSON, and the limit of a payload is 128"),
         (["signal", "r", "go", "yes"], 2, "quotes"),
         (["state", "Crate", "k"], 2, "It has: Box"),
         (["ls", "--project", "\udcff"], 2, "UTF-8"),
