@@ -172,8 +172,8 @@ _REFUSALS: dict[str, tuple[type[Exception], str]] = {
     ),
     constants.REFUSED_FULL: (
         LimitExceeded,
-        "The server's memory is full, so nothing was sent to {run}. Raise maxmemory, set "
-        "retention=, or delete finished runs.",
+        "The server's memory is full, so nothing was sent to {run}. Raise maxmemory, or "
+        "delete finished runs. With a history store, workers make room: try again.",
     ),
     constants.REFUSED_OVERSIZED: (
         LimitExceeded,

@@ -189,4 +189,7 @@ class Mover:
             with suppress(PerdureError):  # an outage is reported by the calls that matter
                 share = max(each.share for each in (await stats.memory(self._store)).values())
             self._short_of_memory = share > SHORT_OF_MEMORY
+            if self._short_of_memory:  # what is left may not last until their next look
+                for woken in self._woken:
+                    woken.set()
             await asyncio.sleep(MEMORY_SECONDS[share > SHORT_OF_MEMORY / 4])

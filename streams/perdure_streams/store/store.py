@@ -242,9 +242,10 @@ class Store:
         self._outage = error is not None
 
     def report_full_memory(self) -> None:
+        cure = "run `perdure doctor`" if self.history.in_use else "give the app a history store"
         self.complain(
             f"The memory of {self.label} is full, so no step starts and new runs are refused. "
-            "Raise maxmemory, give the app a history store, or delete finished runs."
+            f"Raise maxmemory, {cure}, or delete finished runs."
         )
 
     def report_no_notifications(self, reason: str) -> None:

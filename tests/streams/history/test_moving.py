@@ -7,6 +7,7 @@ import pytest
 
 from perdure import (
     Actor,
+    App,
     Budget,
     BudgetExceeded,
     Conflict,
@@ -19,9 +20,11 @@ from perdure import (
     step,
     wait_signal,
 )
+from perdure_streams.history import mover
 from perdure_streams.store.operations import reading
 from tests.support.history import all_moved, keys, rows
 from tests.support.processes import phase, until
+from tests.support.servers import RedisServer
 
 
 def chat_of(app):
@@ -287,3 +290,26 @@ async def test_a_budget_holds_after_its_owner_has_finished(app):
 
 async def _no_streams(app):
     return not await keys(app, "s:*")
+
+
+async def test_nothing_waits_for_hot_once_redis_is_short_of_memory(
+    seal_key, history_url, monkeypatch
+):
+    # The movers do not look again by themselves within this test.
+    monkeypatch.setattr(mover, "LONGEST_PAUSE", 600)
+    monkeypatch.setattr(mover, "MEMORY_SECONDS", (0.02, 0.02))
+    with RedisServer() as server:
+        app = App("short", server.url, history=history_url, hot=6000)
+
+        @app.task
+        async def double(n: int) -> int:
+            return 2 * n
+
+        async with app.worker():
+            run = await double.spawn(2)
+            await run.result()
+            assert await keys(app, "s:*")
+            redis = server.client()
+            redis.config_set("maxmemory", redis.info("memory")["used_memory"] * 3 // 2)
+            await all_moved(app)
+            assert await run.result() == 4
