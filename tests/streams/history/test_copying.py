@@ -35,6 +35,12 @@ from tests.support.servers import RedisServer
 from tests.support.stored import in_redis, noise, places_with
 
 
+@pytest.fixture(autouse=True)
+def no_default_history(seal_key, monkeypatch):
+    """An app that is given no history store has none, also under PERDURE_TEST_COLD."""
+    monkeypatch.delenv("PERDURE_HISTORY_URL", raising=False)
+
+
 class Desk:
     """The same code, for as many apps as a test needs."""
 
