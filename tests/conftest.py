@@ -2,7 +2,7 @@
 
 PERDURE_PARTITIONS=4 runs the behaviour tests with four partitions, and PERDURE_TEST_CLUSTER=1 on a
 real Cluster. With PERDURE_TEST_COLD=1 every app has a history store, to which everything moves as
-soon as it is quiet.
+soon as it is quiet, unless its test is marked `redis_only`.
 """
 
 import os
@@ -43,9 +43,9 @@ def postgres_url(postgres):
 
 
 @pytest.fixture
-def seal_key(monkeypatch, tmp_path_factory):
+def seal_key(request, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("PERDURE_SEAL_KEY", SEAL_KEY)
-    if COLD:
+    if COLD and not request.node.get_closest_marker("redis_only"):
         history = tmp_path_factory.mktemp("history") / "history.sqlite"
         monkeypatch.setenv("PERDURE_HISTORY_URL", f"sqlite:///{history}")
         monkeypatch.setitem(App.__init__.__kwdefaults__, "hot", 0)

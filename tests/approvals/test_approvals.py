@@ -14,7 +14,7 @@ from perdure import (
     wait_signal,
 )
 from perdure.approvals import shards
-from tests.support.processes import phase, until
+from tests.support.processes import PAYLOAD_MIB, phase, until
 
 ALL = ["once", "run", "session", "project"]
 KEY = "sk-proj-" + "a1B2c3D4" * 6
@@ -348,7 +348,7 @@ async def test_a_full_shard_refuses(app, ask, monkeypatch):
 async def test_bad_input_is_named(app, ask):
     @app.task
     async def huge() -> None:
-        await require_approval("upload", "x" * 17 * 2**20)
+        await require_approval("upload", "x" * (PAYLOAD_MIB + 1) * 2**20)
 
     async with app.worker():
         with pytest.raises(InvalidArguments, match="scopes"):

@@ -16,6 +16,8 @@ from pathlib import Path
 from tests.support.servers import wait_until
 
 COLD = bool(os.environ.get("PERDURE_TEST_COLD"))
+# The limit on a payload of the apps that the fixtures give, in MiB.
+PAYLOAD_MIB = 128 if COLD else 16
 
 # Precedes the source of every app that a fleet runs.
 PRELUDE = """\

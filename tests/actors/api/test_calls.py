@@ -24,7 +24,7 @@ from perdure import (
     step,
     wait_signal,
 )
-from tests.support.processes import phase, until
+from tests.support.processes import PAYLOAD_MIB, phase, until
 
 
 class Pet(BaseModel):
@@ -98,8 +98,8 @@ async def test_bad_input_is_refused_at_the_caller_and_writes_nothing(app):
             await greet(3)
         with pytest.raises(Unstorable):
             await greet(Pet(name="a"), asyncio.Lock())
-        with pytest.raises(LimitExceeded, match="16 MiB"):
-            await greet(Pet(name="a" * 20_000_000))
+        with pytest.raises(LimitExceeded, match=f"{PAYLOAD_MIB} MiB"):
+            await greet(Pet(name="a" * (PAYLOAD_MIB + 1) * 2**20))
         with pytest.raises(LimitExceeded, match="1,024"):
             greet.options(id="x" * 1025)
         with pytest.raises(InvalidArguments, match="no option"):

@@ -16,7 +16,7 @@ from perdure import (
     step,
     wait_signal,
 )
-from tests.support.processes import phase, until
+from tests.support.processes import PAYLOAD_MIB, phase, until
 
 
 class Declined(Exception):
@@ -164,7 +164,7 @@ async def test_an_at_most_once_step_is_not_started_by_the_next_worker(app):
 
 
 async def test_a_large_result_works_and_one_past_the_limit_fails_once(app):
-    calls = []
+    calls, too_large = [], (PAYLOAD_MIB + 1) * 2**20
 
     @step(retry=Retry(backoff=0))
     async def fetch(size: int) -> bytes:
@@ -177,9 +177,9 @@ async def test_a_large_result_works_and_one_past_the_limit_fails_once(app):
 
     async with app.worker():
         assert await job(5_000_000) == Random(0).randbytes(5_000_000)
-        with pytest.raises(LimitExceeded, match=r"fetch.*16 MiB"):
-            await job(20_000_000)
-    assert calls == [5_000_000, 20_000_000]
+        with pytest.raises(LimitExceeded, match=f"fetch.*{PAYLOAD_MIB} MiB"):
+            await job(too_large)
+    assert calls == [5_000_000, too_large]
 
 
 async def test_identity_stands_in_for_arguments(app, hasty):

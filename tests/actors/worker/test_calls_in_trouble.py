@@ -18,6 +18,8 @@ from tests.support.servers import Proxy, RedisServer
 
 MIB = 1 << 20
 
+LARGE_IN_REDIS = pytest.mark.redis_only("with a history store, no such value goes through Redis")
+
 
 @pytest.mark.parametrize("denied", ["spublish", "mset", "hset"])
 @pytest.mark.parametrize("reply", ["arrives", "is lost"])
@@ -57,6 +59,7 @@ def strict_app(request, seal_key):
 
 
 @pytest.mark.parametrize("what", ["step", "result", "event", "child", "state"])
+@LARGE_IN_REDIS
 async def test_what_the_server_will_never_take_fails_only_its_own_run(strict_app, what):
     app, ran = strict_app, []
 
@@ -93,6 +96,7 @@ async def test_what_the_server_will_never_take_fails_only_its_own_run(strict_app
     assert sorted(ran) == ([10, 10, 20, 2 * MIB] if what == "step" else [])
 
 
+@LARGE_IN_REDIS
 async def test_a_client_is_told_and_the_rest_of_its_batch_goes_through(strict_app):
     @strict_app.task
     async def size(data: bytes) -> int:
@@ -107,6 +111,7 @@ async def test_a_client_is_told_and_the_rest_of_its_batch_goes_through(strict_ap
         assert len([run async for run in strict_app.runs()]) == len(results)
 
 
+@LARGE_IN_REDIS
 async def test_a_state_too_large_for_a_snapshot_is_kept_as_its_changes(strict_app, caplog):
     @strict_app.actor
     class Box(Actor):
@@ -174,6 +179,7 @@ async def test_no_request_has_more_words_than_a_managed_service_takes(own_server
 
 
 @pytest.mark.parametrize("reader", ["events", "results", "a worker", "a delete"])
+@LARGE_IN_REDIS
 async def test_no_call_reads_much_past_its_budget(own_server, seal_key, reader):
     app = App("large", own_server.url)
 
@@ -272,6 +278,7 @@ async def test_with_memory_full_the_status_and_the_log_say_so(own_server, seal_k
         await outcome(run)
 
 
+@LARGE_IN_REDIS
 async def test_a_result_that_the_server_will_not_take_is_raised_in_the_handler(strict_app):
     @step
     async def fetch() -> bytes:
@@ -320,6 +327,7 @@ async def test_a_message_between_partitions_that_is_refused_tells_its_sender(
 
 
 @pytest.mark.parametrize("in_a_thread", [False, True])
+@LARGE_IN_REDIS
 async def test_a_large_commit_on_a_slow_link_holds_up_no_other(own_server, seal_key, in_a_thread):
     stalled, may_go_on = threading.Event(), threading.Event()
 

@@ -104,6 +104,7 @@ async def test_killing_the_server_under_load_loses_and_doubles_nothing(
         assert Counter(fleet.notes()) == {str(n): 1 for n in range(1000)}
 
 
+@pytest.mark.redis_only("a history store refuses a server that has lost its keys")
 async def test_an_emptied_server_is_reported_and_takes_new_work(own_server, seal_key, caplog):
     app = App("emptied", own_server.url)
 

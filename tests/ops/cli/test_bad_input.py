@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from perdure.ops.cli import COMMANDS
+from tests.support.processes import PAYLOAD_MIB
 from tests.support.servers import RedisServer
 
 APP = """
@@ -135,7 +136,7 @@ async def test_a_missing_or_wrong_seal_key(perdure, deploy, monkeypatch):
 
 async def test_calls_that_are_refused(perdure, deploy, tmp_path):
     await create(deploy(APP).app)
-    (tmp_path / "big").write_text('"' + "x" * 17 * 2**20 + '"')
+    (tmp_path / "big").write_text('"' + "x" * (PAYLOAD_MIB + 1) * 2**20 + '"')
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(2**32)
     (tmp_path / "binary").write_bytes(b"\x80\x81\x82\x83")
@@ -155,7 +156,7 @@ async def test_calls_that_are_refused(perdure, deploy, tmp_path):
         (["spawn", "double", "1", "--id", "x" * 2000], 1, "1,024"),
         (["spawn", "Box.put"], 2, "--key"),
         (["spawn", "echo", "[" * 600 + "]" * 600], 1, "value of echo"),
-        (["spawn", "echo", "@big"], 1, "16 MiB"),
+        (["spawn", "echo", "@big"], 1, f"{PAYLOAD_MIB} MiB"),
         (["spawn", "echo", "@huge"], 1, "over 256 MiB of JSON, and the limit of a payload is 128"),
         (["signal", "r", "go", "yes"], 2, "quotes"),
         (["state", "Crate", "k"], 2, "It has: Box"),

@@ -16,6 +16,12 @@ def history_url(request, tmp_path):
 
 
 @pytest.fixture
+def seal_key(seal_key, monkeypatch):
+    """These tests say which apps have a history store, also under PERDURE_TEST_COLD."""
+    monkeypatch.delenv("PERDURE_HISTORY_URL", raising=False)
+
+
+@pytest.fixture
 def app(server, seal_key, history_url, monkeypatch):
     monkeypatch.setattr(activation, "LINGER_SECONDS", 0.01)
     monkeypatch.setattr(activation, "LINGER_FACTOR", 0)

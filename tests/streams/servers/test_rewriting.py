@@ -74,6 +74,7 @@ async def test_it_is_rewritten_once_and_only_if_need_be(monkeypatch, setting, du
         assert rewrites(server) == expected
 
 
+@pytest.mark.redis_only("an app's first opening records its history store, and would wait too")
 async def test_writes_wait_for_a_slow_rewrite_and_say_why(caplog, monkeypatch):
     monkeypatch.setattr("perdure_streams.store.servers.rewriting._POLLS", 1)
     with RedisServer(aof_load_truncated="yes", rdb_key_save_delay=60_000_000) as server:

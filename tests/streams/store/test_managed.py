@@ -1,5 +1,7 @@
 """Servers as hosts run them: TLS, the documented permissions and no more, and no CONFIG."""
 
+import glob
+import os
 import re
 from importlib.resources import files
 from pathlib import Path
@@ -48,6 +50,9 @@ async def work_and_move(url, servers, tmp_path):
     for server in servers:
         if server.replication()["role"] == "master":
             server.client().flushall()
+    if history := os.environ.get("PERDURE_HISTORY_URL"):
+        for path in glob.glob(history.removeprefix("sqlite:///") + "*"):
+            os.remove(path)
     copy = Shop(url, "shop")
     await import_app(copy.app, tmp_path / "archive")
     await copy.carry_on(listing)

@@ -23,6 +23,7 @@ def limit_memory(server, spare):
 
 
 @pytest.mark.parametrize("remedy", ["delete", "retention"])
+@pytest.mark.redis_only("it frees memory by deleting runs, which would have left Redis already")
 async def test_new_work_is_refused_and_outcomes_are_kept(own_server, remedy):
     app, go, calls = App("full", own_server.url), asyncio.Event(), []
 

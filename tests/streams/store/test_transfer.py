@@ -17,6 +17,7 @@ from perdure import (
     step,
 )
 from perdure.ops.archive import Archive, export_app, import_app
+from perdure_streams.protocol.constants import FINALIZER_MESSAGE
 from perdure_streams.store.admin.records import COLUMNS, unpack_record
 from perdure_streams.store.operations import reading
 from perdure_streams.store.outbox import OutboxRelay
@@ -153,7 +154,9 @@ async def test_what_takes_many_pages_is_copied_whole(shop, copy, file, tmp_path)
     await import_app(copy.app, file)
     await export_app(copy.app, tmp_path / "again")
     original, again = contents(file), contents(tmp_path / "again")
-    assert [len(again[kind]) for kind in ("timer", "children", "debts")] == [1103, 1103, 1100]
+    # Once its entry has moved to a history store, a delayed message is kept as a finalizer too.
+    others = [row for row in again["debts"] if row[1] != FINALIZER_MESSAGE.encode()]
+    assert [len(again["timer"]), len(again["children"]), len(others)] == [1103, 1103, 1100]
     for kind in ("run", "entries", "timer", "children", "debts"):
         assert original[kind] <= again[kind]
 
