@@ -30,6 +30,8 @@ from tests.support.records import read_record
 from tests.support.servers import RedisServer
 from tests.verification.fuzz.damage import MALFORMED, PLAUSIBLE, Stored
 
+pytestmark = pytest.mark.redis_only("it damages the keys of actors")
+
 SEEDS = range(*map(int, os.environ.get("FUZZ_SEEDS", "0:6").split(":")))
 # Long enough to be sealed, and to cause a snapshot.
 LONG = "word " * 4000
