@@ -10,7 +10,7 @@ from anyio import to_thread
 
 from perdure_streams.errors import ConfigError, HistoryRefused, HistoryUnavailable, MustRestart
 from perdure_streams.history.rows import Mark
-from perdure_streams.process import clock
+from perdure_streams.process import clock, greenlets
 from perdure_streams.store.operations import moving
 from perdure_streams.store.operations.requester import Requester
 from perdure_streams.store.servers.durability import Durability
@@ -126,6 +126,8 @@ class History:
     async def in_a_thread(self, work: Callable[[], T]) -> T:
         async with self._threads:  # waiting for a thread is no sign of an outage
             with anyio.move_on_after(CALL_SECONDS):
+                if greenlets.is_patched():  # anyio's threads would be greenlets
+                    return await asyncio.to_thread(work)  # the blocking client's are real
                 one = anyio.CapacityLimiter(1)
                 return await to_thread.run_sync(work, abandon_on_cancel=True, limiter=one)
         raise HistoryUnavailable(f"The history store has not answered for {CALL_SECONDS:g} s.")

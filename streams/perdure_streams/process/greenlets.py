@@ -25,6 +25,10 @@ def _gevent() -> Any:
     return sys.modules["gevent"] if monkey and monkey.is_module_patched("threading") else None
 
 
+def is_patched() -> bool:
+    return _gevent() is not None
+
+
 class Outcome(Generic[T]):
     """A future that any thread may settle. A greenlet that waits for it lets the others run."""
 

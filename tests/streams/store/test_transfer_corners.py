@@ -32,7 +32,7 @@ def move(app, copy, tmp_path, monkeypatch):
             await RetentionSweep(app.client.store, 0, 0).run(0)
         await export_app(app, tmp_path / "first")
         archive = Archive(tmp_path / "first")
-        records = list(archive.records())
+        records = [record for page, _ in archive.pages() for record in page]
         with (tmp_path / "due").open("wb") as file:
             writer = Writer(file, archive.header)
             writer.add(
@@ -41,7 +41,7 @@ def move(app, copy, tmp_path, monkeypatch):
             writer.finish()
         monkeypatch.setenv("PERDURE_PARTITIONS", "3")
         await import_app(copy, tmp_path / "due")
-        return records
+        return list(archive.records())
 
     return move
 

@@ -37,6 +37,7 @@ class Host:
 
 class Site(ExitStack):
     def __init__(self, log, rng):
+        self.has_history = False
         super().__init__()
         self._log, self.rng = log, rng
         self.hosts, self.database = [], None
@@ -45,6 +46,7 @@ class Site(ExitStack):
 
     def open_history(self, kind):
         """Returns its URL."""
+        self.has_history = True
         if kind == "sqlite":
             return f"sqlite:///{self._log.with_name('history.sqlite')}"
         self.database = self.enter_context(PostgresServer())

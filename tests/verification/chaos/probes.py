@@ -10,6 +10,7 @@ import time
 from contextlib import asynccontextmanager
 
 from perdure import RunParked
+from perdure_streams.protocol.limits import LARGE_VALUE_BYTES
 from perdure_streams.store.batcher import REPLY_SECONDS
 from tests.verification.chaos import workload
 from tests.verification.chaos.workload import LEASE, NEIGHBOURS_STEPS, culprit, note
@@ -56,7 +57,10 @@ async def slow_link(site):
     async with among_neighbours("slow the workers' links", harmless=True, seconds=REPLY_SECONDS):
         for host in site.hosts:
             host.proxy.rate = LARGE_BYTES / (1.3 * REPLY_SECONDS)
-        await finish(await start(culprit, "return bytes", LARGE_BYTES, expected=LARGE_BYTES))
+        # A history store would take one large result, and the link would carry only a reference.
+        parts = 2 * LARGE_BYTES // LARGE_VALUE_BYTES if site.has_history else 1
+        deed = "return bytes", LARGE_BYTES // parts, parts
+        await finish(await start(culprit, *deed, expected=LARGE_BYTES))
         for host in site.hosts:
             host.proxy.rate = None
 

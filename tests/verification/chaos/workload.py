@@ -134,10 +134,10 @@ async def act(name: str, deed: str, amount: int = 0) -> bytes:
 
 
 @app.task
-async def culprit(name: str, deed: str, amount: int = 0) -> int:
-    """Returns the size of what its deed gave."""
-    beside, made = await asyncio.gather(act(f"{name}.beside", "wait"), act(name, deed, amount))
-    return len(beside + made)
+async def culprit(name: str, deed: str, amount: int = 0, times: int = 1) -> int:
+    """Returns the size of what its deeds gave."""
+    deeds = (act(name + "+" * n, deed, amount) for n in range(times))
+    return sum(map(len, await asyncio.gather(act(f"{name}.beside", "wait"), *deeds)))
 
 
 @app.task
