@@ -22,6 +22,7 @@ from perdure.declarations import Declarations
 from perdure.integrations.common.unadapted import refuse_unadapted_runs
 from perdure.ops.metrics.fleet import Reporter
 from perdure.ops.metrics.sharing import Processes
+from perdure.projects import Projects
 from perdure.retention import moving, retaining
 from perdure_actors.api.actor import Actor, actor_type, declare_actor
 from perdure_actors.api.resources import Resource
@@ -339,6 +340,10 @@ class App:
     def blocking(self) -> BlockingClient:
         """The client for synchronous code. Each call gives the same one."""
         return self._blocking
+
+    @cached_property
+    def projects(self) -> Projects:
+        return Projects(self.registry)
 
     # Approvals and events.
 

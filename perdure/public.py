@@ -15,6 +15,7 @@ from perdure.approvals.types import (
     Grant,
     ScopeRefused,
 )
+from perdure.projects import Project
 from perdure_actors.public import *  # noqa: F403
 from perdure_supervisor import *  # noqa: F403
 
@@ -26,6 +27,7 @@ __all__ = [
     "BudgetExceeded",
     "Denied",
     "Grant",
+    "Project",
     "ScopeRefused",
     "Streamed",
     "Todo",

@@ -6,6 +6,10 @@ from perdure_actors.durations import seconds
 from perdure_streams.errors import PerdureError
 
 
+class Busy(PerdureError):
+    """The actor is at work, and the message was sent with `when_busy="reject"`."""
+
+
 class Conflict(PerdureError):
     """The id is in use by a run with other arguments."""
 

@@ -1,6 +1,7 @@
 """The kernel's interface for extensions, beside the names in `public`. docs/extending.md has it."""
 
 from perdure_actors.api.later_calls import StoredCall
+from perdure_actors.api.projects import ProjectWriter
 from perdure_actors.api.system_actors import answer, run_of, system_actor, system_task, tell
 from perdure_actors.api.tasks import Startable
 from perdure_actors.arguments.copies import watched_copy
@@ -13,6 +14,7 @@ from perdure_actors.replay.sandbox.unawaited import prerequisite
 from perdure_streams.codec.codec import Codec, flatten
 from perdure_streams.protocol import entries
 from perdure_streams.protocol.ids import check_key
+from perdure_streams.store.operations.projects import ProjectRecord
 from perdure_streams.vault import Vault
 
 __all__ = [
@@ -20,6 +22,8 @@ __all__ = [
     "HandlerContext",
     "Hold",
     "NonRetryable",
+    "ProjectRecord",
+    "ProjectWriter",
     "Reader",
     "Registry",
     "Startable",

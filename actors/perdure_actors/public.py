@@ -11,6 +11,7 @@ from perdure_actors.api.primitives import (
     patched,
     rng,
     tag,
+    take_messages,
     uuid,
     wait_signal,
 )
@@ -19,6 +20,7 @@ from perdure_actors.api.run import Run
 from perdure_actors.api.steps import Step, StepInfo, current_step, step
 from perdure_actors.api.tasks import Task
 from perdure_actors.errors import (
+    Busy,
     Conflict,
     Deadlock,
     NotDurable,
@@ -50,6 +52,7 @@ __all__ = [
     "Actor",
     "Attempt",
     "Budget",
+    "Busy",
     "ConfigError",
     "Conflict",
     "CurrentRun",
@@ -94,6 +97,7 @@ __all__ = [
     "rng",
     "step",
     "tag",
+    "take_messages",
     "unguarded",
     "uuid",
     "wait_signal",

@@ -185,6 +185,10 @@ async def test_the_advice_for_a_spent_budget_works(app):
 
     async with app.worker():
         for tokens in (0, 100):
-            with pytest.raises(BudgetExceeded, match="larger Budget under a new id"):
+            with pytest.raises(BudgetExceeded, match="top up that run and resume it") as caught:
                 await agent.options(id="old", budget=Budget(tokens=tokens))()
-        await agent.options(id="new", budget=Budget(tokens=100))()
+        run = app.get_run(caught.value.run_id)
+        await run.top_up(tokens=100)
+        await run.resume()
+        await run.result()
+        assert (await run.status()).usage.tokens == 10

@@ -16,7 +16,9 @@ async def keys(app, pattern="?:*"):
     """The names of the keys of its actors and runs, without their prefix."""
     async with aclosing(scan(app.client.store, pattern)) as pages:
         found = {key async for page in pages for _, key in page}
-    return sorted(key for key in found if not key.startswith("q:") and "perdure." not in key)
+    return sorted(
+        key for key in found if not key.startswith(("q:", "j:")) and "perdure." not in key
+    )
 
 
 async def all_moved(app):

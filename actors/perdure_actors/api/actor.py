@@ -9,6 +9,7 @@ from typing import (
     ClassVar,
     Concatenate,
     Generic,
+    Literal,
     ParamSpec,
     Protocol,
     Self,
@@ -41,6 +42,7 @@ from perdure_streams.protocol.ids import actor_address, check_key
 
 P = ParamSpec("P")
 R = TypeVar("R")
+OnFailure = Literal["discard", "keep"]
 
 
 class BoundHandler(Startable[P, R]):
@@ -106,11 +108,17 @@ class Handler(CoroutineFunction, Generic[P, R]):
     """A method that `@handler` has marked. Reached through an actor, it gives a `BoundHandler`."""
 
     def __init__(
-        self, fn: Callable[..., Any], name: str | None = None, queue: str | None = None
+        self,
+        fn: Callable[..., Any],
+        name: str | None = None,
+        queue: str | None = None,
+        on_failure: OnFailure = "discard",
     ) -> None:
         require_async(fn, "handler")
+        if on_failure not in ("discard", "keep"):
+            raise ConfigError(f'on_failure is {on_failure!r}. Use "discard" or "keep".')
         update_wrapper(self, fn)
-        self.fn, self.queue = fn, queue
+        self.fn, self.queue, self.on_failure = fn, queue, on_failure
         self.name = check_name("The name of a handler", name or fn.__name__)
         self.signature = Signature(fn, self.name, method=True)
 
@@ -144,7 +152,9 @@ class _Decorator(Protocol):
 @overload
 def handler(fn: Callable[Concatenate[Any, P], Awaitable[R]], /) -> Handler[P, R]: ...
 @overload
-def handler(*, name: str | None = None, queue: str | None = None) -> _Decorator: ...
+def handler(
+    *, name: str | None = None, queue: str | None = None, on_failure: OnFailure = "discard"
+) -> _Decorator: ...
 def handler(fn: Any = None, /, **options: Any) -> Any:
     """Make this method one that messages can be sent to."""
     return Handler(fn, **options) if fn is not None else lambda fn: Handler(fn, **options)
@@ -234,13 +244,15 @@ def declare_actor(
         if inspect.isfunction(member):
             inner = inspect.unwrap(member, stop=lambda fn: isinstance(fn, Handler))
             if isinstance(inner, Handler):  # under a decorator, which is then part of the handler
-                setattr(cls, attribute, member := Handler(member, inner.name, inner.queue))
+                member = Handler(member, inner.name, inner.queue, inner.on_failure)
+                setattr(cls, attribute, member)
         if not isinstance(member, Handler):
             continue
         full_name, lane = f"{kind.name}.{member.name}", member.queue or queue
         definition = Definition(
             full_name, member.fn, member.signature, registry, kind, lane, not registry
         )
+        definition.keeps_state = member.on_failure == "keep"
         kind.handlers[attribute] = definition
         if registry is None:
             BUILT_IN[full_name] = definition

@@ -6,12 +6,15 @@ from typing import Any, NoReturn, TypeVar, overload
 from uuid import UUID
 
 from perdure_actors.api.steps import running_step
+from perdure_actors.durations import Duration, seconds
 from perdure_actors.errors import NotDurable
 from perdure_actors.model.context import current, handler_context
 from perdure_actors.model.hooks import RunInfo
 from perdure_actors.model.status import moment
 from perdure_streams.codec.codec import codec_for, flatten
+from perdure_streams.errors import InvalidArguments
 from perdure_streams.protocol.ids import check_key
+from perdure_streams.protocol.limits import TAKEN_MESSAGES
 from perdure_streams.protocol.tags import check_tags
 
 T = TypeVar("T")
@@ -34,6 +37,17 @@ def drain_signals(name: str, type: Any = ...) -> list[Any]: ...
 def drain_signals(name: str, type: Any = Any) -> list[Any]:
     """The signals of this name that had arrived when the handler last woke. It does not wait."""
     return handler_context("drain_signals()").drain_signals(name, codec_for(type))
+
+
+async def take_messages(limit: int | None = None, timeout: Duration = 0) -> list[dict[str, Any]]:
+    """The arguments of the messages for this same handler that are next in the actor's mailbox.
+
+    It waits up to `timeout` for one. Their runs end with this run's outcome.
+    """
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise InvalidArguments(f"limit is {limit!r}. Give 1 or more, or None for all that wait.")
+    patience = seconds(timeout, "The timeout of take_messages()")
+    return await handler_context("take_messages()").take_messages(limit or TAKEN_MESSAGES, patience)
 
 
 def emit(name: str, data: object = None) -> None:

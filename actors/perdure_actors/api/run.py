@@ -8,10 +8,11 @@ from perdure_actors.api.steps import step
 from perdure_actors.errors import NotDurable
 from perdure_actors.model.context import context_for
 from perdure_actors.model.definitions import Definition, Registry
-from perdure_actors.model.options import UNTIL_AVAILABLE
+from perdure_actors.model.options import UNTIL_AVAILABLE, Budget, top_up_amounts
 from perdure_actors.model.status import Event, Status
 from perdure_streams.codec.codec import codec_for, flatten
 from perdure_streams.errors import InvalidArguments
+from perdure_streams.protocol import commands
 from perdure_streams.protocol.ids import check_key
 from perdure_streams.protocol.limits import KEY_BYTES
 
@@ -24,6 +25,13 @@ async def _status(run_id: str) -> Status:
     client: Any = context_for(None)
     status: Status = await client.status(run_id)
     return status
+
+
+@step(name="perdure.budget", retry=UNTIL_AVAILABLE)
+async def _own_budget(run_id: str) -> Budget | None:
+    client: Any = context_for(None)
+    budget: Budget | None = await client.own_budget(run_id)
+    return budget
 
 
 class Run(Generic[T_co]):
@@ -88,6 +96,18 @@ class Run(Generic[T_co]):
                 f'on_divergence is {on_divergence!r}. Use "park", "keep" or "rerun".'
             )
         await context_for(self._registry).resume(self.id, on_divergence, fresh)
+
+    async def top_up(self, tokens: int = 0, cost: float = 0.0) -> None:
+        """Raise the budget that the run was started with. If that has stopped it, resume it."""
+        context: Any = context_for(self._registry)
+        budget = await (_own_budget if context.in_handler else context.own_budget)(self.id)
+        if budget is None:
+            raise InvalidArguments(
+                f"The run {self.id} has no budget of its own. Top up the run or the project that "
+                "the BudgetExceeded names."
+            )
+        amounts = top_up_amounts(budget, tokens, cost, f"the run {self.id}")
+        await context.order(commands.top_up, self.id, *amounts)
 
     async def delete(self) -> None:
         """Cancel and erase the run, with its child tasks."""

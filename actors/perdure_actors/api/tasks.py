@@ -11,7 +11,7 @@ from perdure_actors.arguments.callables import CoroutineFunction, require_async
 from perdure_actors.arguments.signature import Signature
 from perdure_actors.model.context import context_for
 from perdure_actors.model.definitions import BUILT_IN, Definition, Registry, Target, check_name
-from perdure_actors.model.options import DEFAULT_QUEUE, Options, checked
+from perdure_actors.model.options import DEFAULT_QUEUE, Options, check_when_busy, checked
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,6 +30,7 @@ class Startable(CoroutineFunction, Generic[P, R]):
         """A copy that makes its calls with these options."""
         target, other = self.target, copy.copy(self)
         merged = target.options | checked(options)
+        check_when_busy(merged, target.address)
         other.target = Target(target.definition, target.address, merged, target.managed)
         return other
 

@@ -213,6 +213,13 @@ class Signature:
             values[name] = item
         return self._spread(values)
 
+    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Every parameter's value, with copies of the defaults."""
+        bound = self._signature.bind(*args, **kwargs)
+        given = set(bound.arguments)
+        bound.apply_defaults()
+        return {n: v if n in given else copy_argument(v) for n, v in bound.arguments.items()}
+
     def copy(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """Copies of the arguments that are data. The others are passed as they are."""
         named = {name: copy_argument(value) for name, value in kwargs.items()}

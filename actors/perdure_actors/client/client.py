@@ -1,17 +1,19 @@
 """The context of calls that are made outside a handler."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from perdure_actors.client.events import run_events
-from perdure_actors.client.queries import full_status
+from perdure_actors.client.project_settings import ProjectSettings
+from perdure_actors.client.queries import full_status, own_budget
 from perdure_actors.client.stuck import advise_on_long_waits
 from perdure_actors.model.definitions import Registry, Target
 from perdure_actors.model.messages import message_command, refusal, run_id_for
+from perdure_actors.model.options import Budget
 from perdure_actors.model.status import Event, Status
 from perdure_streams.codec.codec import Codec
 from perdure_streams.errors import Unavailable, Unreadable
@@ -23,6 +25,7 @@ from perdure_streams.protocol.constants import (
     PHASE_DONE,
     REFUSED_DELETING,
     REFUSED_MISSING,
+    RETRY_TAKER,
     RETRY_WATCH,
 )
 from perdure_streams.protocol.ids import home_of_address, random_id
@@ -31,6 +34,7 @@ from perdure_streams.store.operations import commanding, reading
 from perdure_streams.store.store import Notification, Store
 
 _AGAIN, _DONE, _DELETING = RETRY_WATCH.encode(), PHASE_DONE.encode(), REFUSED_DELETING.encode()
+_TAKER = f"{RETRY_TAKER} ".encode()
 # How long a signal waits before it asks again whether its run has ended.
 CLOSING_PAUSE_SECONDS = 0.002
 
@@ -68,6 +72,7 @@ class Client:
     def __init__(self, registry: Registry, store: Store) -> None:
         self.registry, self.store = registry, store
         self._reply = "s" + store.session
+        self.project_settings = ProjectSettings(store)
         self._watches: dict[str, list[_Watch]] = {}
         #: The ids of runs, by the generators of their events.
         self._followed: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
@@ -96,6 +101,13 @@ class Client:
 
     async def resume(self, run_id: str, on_divergence: str, fresh: bool) -> None:
         await self._post(run_id, commands.resume(run_id, self._reply, on_divergence, fresh))
+
+    async def order(self, make: Callable[..., Command], subject: str, *args: Any) -> None:
+        await self._post(subject, make(subject, self._reply, *args))
+        await self.store.relay.flush(self.store.partition_of(subject))
+
+    async def own_budget(self, run_id: str) -> Budget | None:
+        return await own_budget(self.store, run_id)
 
     async def delete_run(self, run_id: str) -> None:
         async with self._deleting():
@@ -141,7 +153,10 @@ class Client:
         # The server says "closing" for a second at most.
         while (reply := await commanding.execute(store, partition, command)) == b"closing":
             await asyncio.sleep(CLOSING_PAUSE_SECONDS)
-        if reply != b"ok":
+        if reply.startswith(_TAKER):
+            taker = reply.removeprefix(_TAKER).decode()
+            await self._post(taker, (command[0], taker, *command[2:]))
+        elif reply != b"ok":
             raise self._error(run_id, reply)
 
     async def _outcome(self, run_id: str, command: Command, codec: Codec) -> Any:

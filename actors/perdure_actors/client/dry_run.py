@@ -5,6 +5,7 @@ No step is executed and nothing is written, so any process that has the code may
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
@@ -150,6 +151,8 @@ class DryRun:
             waits = None
         elif execution.done or replay.working or commit.entries:
             waits = []
+        elif not replay.waits.keys() <= self.journal.issued.keys():
+            waits = []  # it waits to take a message, which anybody may send
         else:
             waits = [self.journal.issued[key] for key in replay.waits]
         if execution.done:
@@ -175,6 +178,9 @@ def load_actor(
     # New defaults and migrations are stored first, unless the run has built on the old state.
     if journal is None or "commit.1" not in journal.outcomes:
         live_state.patch()
+    if journal is not None and journal.undo is not None and journal.undo.version == kind.version:
+        with suppress(Unreadable):  # the state has changed since, and the worker will not undo it
+            live_state.undo(journal.undo.payload)
     return live_state
 
 

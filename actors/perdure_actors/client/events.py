@@ -28,7 +28,15 @@ REREAD_SECONDS = 10.0
 
 # Replay's own bookkeeping.
 _HIDDEN = frozenset(
-    {kinds.Elsewhere, kinds.Mark, kinds.Alias, kinds.Begun, kinds.Stopped, kinds.Drained}
+    {
+        kinds.Elsewhere,
+        kinds.Mark,
+        kinds.Alias,
+        kinds.Begun,
+        kinds.Stopped,
+        kinds.Drained,
+        kinds.Undo,
+    }
 )
 
 _unsent: dict[tuple[Store, str, int], list[asyncio.Future[reading.Slice | None]]] = {}
@@ -65,7 +73,9 @@ def _event_of(entry: Entry, vault: Opener, only: Container[str] | None) -> Event
         data = {"input_tokens": given, "output_tokens": produced, "cost": cost / NANO}
     elif isinstance(entry, kinds.Parked):
         data = vault.show_note(entry.reason)
-    call = "" if isinstance(entry, (*kinds.MAIL, kinds.End, kinds.Cancel)) else entry.key
+    call = (
+        "" if isinstance(entry, (*kinds.MAIL, kinds.End, kinds.Cancel, kinds.Joined)) else entry.key
+    )
     return Event(entry.seq, kind, entry.name, data, moment(entry.time), entry.run, call)
 
 

@@ -9,13 +9,15 @@ from typing import Any
 
 from perdure_actors.api.steps import step
 from perdure_actors.model.context import context_for
-from perdure_actors.model.options import UNTIL_AVAILABLE
+from perdure_actors.model.messages import refusal
+from perdure_actors.model.options import UNTIL_AVAILABLE, Budget
 from perdure_actors.model.status import Phase, PlanItem, Status, Usage, moment
 from perdure_actors.replay.actor_log import ActorLog
 from perdure_actors.replay.journal import Journal, outlasts
 from perdure_streams.codec.exceptions import failure_line
 from perdure_streams.errors import HistoryTrimmed, InvalidArguments
-from perdure_streams.protocol.entries import End, Entry, Signal
+from perdure_streams.protocol.constants import CARRIED_CEILINGS, REFUSED_EXPIRED, REFUSED_MISSING
+from perdure_streams.protocol.entries import Continue, Delayed, End, Entry, Message, Signal
 from perdure_streams.protocol.tags import tags_of
 from perdure_streams.store.operations import reading
 from perdure_streams.store.operations.reading import RunRecord
@@ -80,6 +82,19 @@ async def _unread_signals(store: Store, record: RunRecord) -> dict[str, int]:
         left = (e for queue in journal.signals.values() for e in queue if e.seq not in taken)
         return dict(Counter(signal.name for signal in left))
     return {}
+
+
+async def own_budget(store: Store, run_id: str) -> Budget | None:
+    """The budget that a run was started with, if any."""
+    record = await reading.run_record(store, run_id)
+    if record is None or record.is_tombstone:
+        raise refusal(REFUSED_EXPIRED if record else REFUSED_MISSING, run_id, b"", store.vault)
+    last = max(record.origin, record.mail)
+    async for entry in reading.history(store, record.actor, record.origin - 1, last):
+        if entry.run == run_id and isinstance(entry, Message | Delayed | Continue):
+            ceilings = (entry.options or {}).get(CARRIED_CEILINGS, ())
+            return next((Budget(*limits) for owner, *limits in ceilings if owner == run_id), None)
+    return None
 
 
 async def children_to_take_over(store: Store, journal: Journal) -> dict[str, list[str]]:

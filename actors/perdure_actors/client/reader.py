@@ -19,6 +19,7 @@ from perdure_streams.protocol.constants import REPLY_TO_CLIENT
 from perdure_streams.protocol.entries import MAIL, Entry
 from perdure_streams.protocol.ids import actor_address
 from perdure_streams.store.operations import commanding, fleet, reading
+from perdure_streams.store.operations.projects import ProjectRecord, project_record
 from perdure_streams.store.operations.reading import RunRecord
 from perdure_streams.store.store import Store
 
@@ -53,6 +54,19 @@ class Reader:
     async def run(self, run_id: str, patient: bool = False) -> RunRecord | None:
         """A run's record, without its children. None if there is no such run."""
         return await reading.run_record(self._store, run_id, patient=patient)
+
+    async def project(self, name: str, patient: bool = False) -> tuple[ProjectRecord, int]:
+        """A project's settings and spending, and the time on its server in milliseconds."""
+        record = await project_record(self._store, name, patient)
+        return record, self._store.batcher(self._store.partition_of(name)).now()
+
+    async def project_settings(self, name: str) -> ProjectRecord:
+        """The same record, which a worker keeps until the settings change. Its spending is old."""
+        return await self._client.project_settings.get(name)
+
+    def known_settings(self, name: str) -> ProjectRecord | None:
+        """What `project_settings` would give, if that needs no waiting."""
+        return self._client.project_settings.known(name)
 
     async def suspended(self, run: RunRecord) -> Suspended | None:
         """What a run is waiting for. None unless it has begun and still has its actor's turn."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from perdure_actors import fixes
-from perdure_actors.model.side_queues import Resting, permit_queue
+from perdure_actors.model.side_queues import Resting
 from perdure_streams.errors import PerdureError
 from perdure_streams.store.operations import fleet, reading
 from perdure_streams.store.store import Store
@@ -47,7 +47,7 @@ async def why_stuck(store: Store, run_id: str) -> str | None:
         )
     if not any(queue in worker["queues"] for worker in live):
         return f"no worker serves the queue {queue}. Start one with --queue {queue}."
-    if record.note and Resting.of(record.ready_in) and record.ready_in != permit_queue(queue):
+    if record.note and Resting.of(record.ready_in):
         return (
             f"it needs {record.note}. Restart the workers with the code that has "
             f"{name}, and check that no other app is named {store.app}."

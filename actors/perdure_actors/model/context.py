@@ -40,6 +40,9 @@ class Runs(Protocol):
 
     def delete_actor(self, address: str) -> Awaitable[None]: ...
 
+    def order(self, make: Callable[..., Any], subject: str, *args: Any) -> Awaitable[None]:
+        """Carry out the command `make(subject, reply, *args)`. Its name is stored."""
+
 
 class Context(Protocol):
     """A client, or a `HandlerContext`."""
@@ -231,6 +234,8 @@ class HandlerContext(Context, Protocol):
     async def wait_signal(self, name: str, codec: Codec) -> Any: ...
 
     def drain_signals(self, name: str, codec: Codec) -> list[Any]: ...
+
+    async def take_messages(self, limit: int, timeout: float) -> list[dict[str, Any]]: ...
 
     def tag(self, tags: dict[str, str]) -> None: ...
 

@@ -55,6 +55,8 @@ class Definition:
     queue: str = DEFAULT_QUEUE
     #: Whether its history is trimmed as it goes. perdure's own actors and loops set this.
     compact: bool = False
+    #: Whether its changes to the state stay when it fails or is cancelled.
+    keeps_state: bool = False
 
     def __post_init__(self) -> None:
         check_key(f"The queue of {self.name}", self.queue)

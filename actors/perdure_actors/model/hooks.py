@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from perdure_streams.errors import ConfigError
 from perdure_streams.protocol.entries import Entry, Usage
@@ -51,6 +51,11 @@ class RunInfo:
         return self.options.get("session")
 
     @property
+    def priority(self) -> int:
+        priority: int = self.options.get("priority", 0)
+        return priority
+
+    @property
     def tags(self) -> dict[str, str]:
         """A copy of those that it started with, and that its handler has added so far."""
         return dict(self.options.get("tags", ()))
@@ -66,6 +71,14 @@ class Attempt(Protocol):
     @property
     def shown(self) -> str:
         """The arguments as a short text with secrets masked."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """`args` and `kwargs` by the names of their parameters, with the defaults filled in."""
+
+    @property
+    def cleaning_up(self) -> bool:
+        """Whether its run has been cancelled or has timed out, or was started by one that has."""
 
     run: RunInfo
     #: Counts from 1.
@@ -86,6 +99,13 @@ class Attempt(Protocol):
 
     def tell(self, call: Any, *args: object) -> None:
         """Send a system actor a message with the next commit."""
+
+    def postpone(self, what: str, version: int, until: int) -> NoReturn:
+        """Leave all middleware and the step's limit, and enter them again later.
+
+        That is once the record of the run's project is past `version`, or at the time `until`, in
+        milliseconds since 1970. Meanwhile the run waits for `what`, and needs no worker.
+        """
 
 
 class Middleware:

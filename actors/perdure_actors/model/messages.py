@@ -16,7 +16,9 @@ from perdure_streams.protocol.limits import WAITING_MESSAGES
 from perdure_streams.protocol.tags import stored_tags
 from perdure_streams.vault import Vault
 
-_INHERITED = ("project", "session", constants.CARRIED_CEILINGS)
+# What a run gets from the run that starts it, and what it gets only if that is its parent.
+_FROM_STARTER = ("project", "session", "priority")
+_FROM_PARENT = (constants.CARRIED_CEILINGS, "cleanup")
 #: Runs at multiples of this depth collect their descendants' usage; see usage.lua.
 CHECKPOINT_DEPTH = 32
 
@@ -59,6 +61,9 @@ def message_command(
     if queue != "default":
         carried["queue"] = queue
     delay: Any = options.get("delay")
+    # A root is in no parent's list, so nothing in Redis may show that it ran before this resume.
+    may_have_run = "root" in carried and sender is not None and sender.resumed
+    is_named = "id" in options and not target.numbered
     return commands.send(
         run_id,
         reply,
@@ -68,9 +73,10 @@ def message_command(
             definition.signature.with_defaults(plain, *arguments), f"The arguments of {name}"
         ),
         name,
-        vault.digest(plain).hex() if "id" in options and not target.numbered else "",
+        vault.digest(plain).hex() if is_named or may_have_run else "",
         queue,
-        existing=options.get("on_conflict") == "existing",
+        existing=options.get("on_conflict") == "existing" or (may_have_run and not is_named),
+        when_busy=options.get("when_busy", "queue"),
         watch=watch,
         revive=revive,
         delay_ms=milliseconds(delay) if delay else 0,
@@ -83,10 +89,13 @@ def _describe(
 ) -> None:
     """What the message carries for its run, and what the run's record is found and ended by."""
     options: Any = target.options
-    if sender is not None and not sender.system:
-        carried.update(
-            (name, sender.options[name]) for name in _INHERITED if name in sender.options
-        )
+    sender = None if sender is None or sender.system else sender
+    if sender is not None:
+        carried.update((n, sender.options[n]) for n in _FROM_STARTER if n in sender.options)
+    if sender is not None and options.get("root"):
+        carried["root"] = True
+    elif sender is not None:
+        carried.update((n, sender.options[n]) for n in _FROM_PARENT if n in sender.options)
         carried["parent"] = sender.id
         depth = carried["depth"] = sender.options.get("depth", 0) + 1
         if depth % CHECKPOINT_DEPTH == 0:
@@ -94,9 +103,8 @@ def _describe(
         owner = sender.options.get("owner") if sender.address.startswith("/") else sender.address
         if owner and target.address is None:
             carried["owner"] = owner  # the nearest actor above this task
-    carried.update(
-        (name, options[name]) for name in ("project", "session", "timeout") if name in options
-    )
+    if options:
+        carried.update((n, options[n]) for n in (*_FROM_STARTER, "timeout") if n in options)
     if "id" in options:
         carried["label"] = target.label  # even None, which tells it from a message of format 1
     if ceiling := options.get("budget"):
@@ -105,6 +113,8 @@ def _describe(
     for name in ("parent", "project", "session"):
         if name in carried:
             fields += (name, carried[name])
+    if carried.get("priority"):
+        fields += ("priority", str(carried["priority"]))
     if tags := options.get("tags"):
         carried["tags"] = tags
         fields += ("tags", stored_tags(tags))
@@ -164,6 +174,11 @@ _REFUSALS: dict[str, tuple[type[Exception], str]] = {
         errors.Deadlock,
         "Waiting for the run {run} would never end: it waits, in turn, for this run or its actor. "
         "Use .send() in one place, or self.method() to call the same actor.",
+    ),
+    constants.REFUSED_BUSY: (
+        errors.Busy,
+        "The message {run} was not sent, because its actor is at work and when_busy is "
+        '"reject". Send it again later.',
     ),
     constants.REFUSED_CROWDED: (
         LimitExceeded,

@@ -1,18 +1,12 @@
 """Queues that stand beside an ordinary one, and that an actor is in for one entry only.
 
 A run whose worker lacks its code rests, at no cost, in a queue that is named for the code. Only
-workers that have the code serve that queue. And a run that has been granted a permit is served
-ahead of a backlog, since others wait for that permit.
+workers that have the code serve that queue.
 """
 
 from typing import NamedTuple
 
 from perdure_actors.model.definitions import Registry
-
-
-def permit_queue(home: str) -> str:
-    """As `prefer_for_permit` in leases.lua names it."""
-    return Resting(home, "a permit", 0).queue
 
 
 class Resting(NamedTuple):

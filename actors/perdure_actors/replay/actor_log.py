@@ -168,6 +168,8 @@ class ActorLog:
             self._close(entry.mail)
             earlier = self.records.get(entry.run, ())
             self.records[entry.run] = [e for e in earlier if outlasts(e, entry)]
+        elif isinstance(entry, kinds.Joined):
+            self._pass_mail(entry.mail)
         elif isinstance(entry, kinds.State) and not entry.key:
             self._apply(entry.patch)  # new defaults or a migration, which no run's outcome undoes
         elif isinstance(entry, kinds.Chunk) and entry.key in self._streamed:
@@ -194,6 +196,9 @@ class ActorLog:
 
     def _close(self, mail: int) -> None:
         self._streamed.clear()
+        self._pass_mail(mail)
+
+    def _pass_mail(self, mail: int) -> None:
         if mail > self.taken:
             self.ended.add(mail)
             self.next_mail()

@@ -21,6 +21,7 @@ from perdure_actors.replay.messenger import Messenger
 from perdure_actors.replay.sandbox import unawaited
 from perdure_actors.replay.scope import Scope
 from perdure_actors.replay.step_calls import call_step, effect_digest
+from perdure_actors.replay.taking import Inbox
 from perdure_streams.codec.codec import Codec, codec_for
 from perdure_streams.codec.exceptions import error_line
 from perdure_streams.errors import Unreadable
@@ -49,6 +50,8 @@ class RunContext:
         #: How often the handler has called `commit()`.
         self.commits = 0
         self._kept: dict[str, Any] = {}
+        #: None until the handler takes messages.
+        self.inbox: Inbox | None = None
 
     @property
     def runs(self) -> Messenger:
@@ -134,6 +137,10 @@ class RunContext:
         while signals and signals[0].seq <= limit:
             values.append(self._signal_value(signals.popleft(), codec))
         return values
+
+    async def take_messages(self, limit: int, timeout: float) -> list[dict[str, Any]]:
+        self.inbox = self.inbox or Inbox(self.scope)
+        return await self.inbox.take(limit, timeout)
 
     def _signal_value(self, signal: Entry, codec: Codec) -> Any:
         try:

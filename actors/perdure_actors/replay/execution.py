@@ -1,6 +1,7 @@
 """One run's turn in its actor: starting its handler, and writing how it ends."""
 
 import asyncio
+import logging
 from collections.abc import Coroutine
 from typing import Any
 
@@ -19,9 +20,11 @@ from perdure_streams.errors import LimitExceeded, PerdureError
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commits import Commit
 from perdure_streams.protocol.constants import PHASE_CANCELLED, PHASE_DONE, PHASE_FAILED
-from perdure_streams.protocol.entries import Entry
-from perdure_streams.protocol.limits import PAYLOAD_BYTES
+from perdure_streams.protocol.entries import Entry, Patch
+from perdure_streams.protocol.limits import MIB, PAYLOAD_BYTES, TAKEN_OUTCOME_BYTES
 from perdure_streams.vault import Vault
+
+log = logging.getLogger("perdure")
 
 _FOREIGN_LOOP = ("attached to a different loop", "is bound to a different event loop")
 
@@ -240,8 +243,13 @@ class Execution:
         name, journal = self.definition.name, self.replay.journal
         plain = self.definition.signature.result.dump(self._value, f"the result of {name}")
         payload = self._vault.seal(plain, f"The result of {name}")
+        if journal.taken:
+            self._check_copies(payload, f"The result of {name}")
         patch = self._live_state.patch() if self._live_state is not None else None
         run, unread = self.info.id, journal.unread() if journal.signals else {}
+        given = self.context.inbox.given if self.context.inbox else 0
+        if given < len(journal.taken):
+            commit.give_back(run, given)
         end = kinds.End(run, str(self.mail.seq), PHASE_DONE, payload, 0, 0, patch, [], seen, unread)
         commit.finish(run, commit.append(end), PHASE_DONE, "changed" if patch else "")
 
@@ -255,13 +263,40 @@ class Execution:
         phase, payload = (
             (PHASE_FAILED, sealed_failure(self._vault, error)) if error else (PHASE_CANCELLED, b"")
         )
+        try:
+            self._check_copies(payload, "The exception")
+        except LimitExceeded as refusal:
+            payload = sealed_failure(self._vault, refusal)
+        patch = self._keep_state(commit) if self.definition.keeps_state else None
         unread = replay.journal.unread()
-        end = kinds.End(
-            run, str(self.mail.seq), phase, payload, void=void, seen=seen, unread=unread
-        )
-        commit.finish(run, commit.append(end), phase, "spent" if compensated else "")
+        end = kinds.End(run, str(self.mail.seq), phase, payload, 0, 0, patch, void, seen, unread)
+        position = commit.append(end)
+        if patch:
+            commit.kept(run, position)
+        commit.finish(run, position, phase, "spent" if compensated else "")
         if error is None or self._timed_out:
             commit.cancel_children(run, "all")
+
+    def _check_copies(self, payload: bytes, what: str) -> None:
+        """Each run that this one has taken gets a copy of its outcome."""
+        if (copies := len(self.replay.journal.taken)) * len(payload) > TAKEN_OUTCOME_BYTES:
+            raise LimitExceeded(
+                f"{what} is {len(payload):,} bytes, and the {copies:,} messages that the run has "
+                f"taken would each get a copy, which is over {TAKEN_OUTCOME_BYTES // MIB} MiB in "
+                "all. Return less, or take fewer with take_messages(limit=)."
+            )
+
+    def _keep_state(self, commit: Commit) -> Patch | None:
+        """The changes of a run that has failed, unless they cannot be stored."""
+        assert self._live_state is not None
+        try:
+            patch, undo = self._live_state.patch_and_undo()
+        except PerdureError as error:
+            log.error("The run %r keeps none of its changes. %s", self.info.id, error)
+            return None
+        if patch:
+            commit.append(kinds.Undo(self.info.id, payload=undo, version=patch[0]))
+        return patch
 
     def _continue(self, commit: Commit, payload: bytes, seen: int) -> None:
         unread = self.replay.journal.unread()

@@ -35,6 +35,7 @@ _ISSUES = frozenset({kinds.Ask, kinds.Timer, kinds.Event, kinds.Mark, kinds.Begu
 _FOREIGN = {
     *kinds.MAIL,
     kinds.Elsewhere,
+    kinds.Taken,
     kinds.Signal,
     kinds.Reply,
     kinds.Fired,
@@ -86,6 +87,10 @@ class Journal:
         self.elsewhere: kinds.Elsewhere | None = None
         #: By a signal's name and the count of its drains: how far that drain sees.
         self.drains: dict[tuple[str, int], int] = {}
+        #: The messages that it has taken from its actor's mailbox.
+        self.taken: list[Entry] = []
+        #: What undoes the changes to the state that its last failure kept, until that is done.
+        self.undo: kinds.Undo | None = None
         self.parked = False
         #: What to do about a divergence from records that are older than `_policy_since`.
         self.policy, self._policy_since = "park", 0
@@ -132,6 +137,10 @@ class Journal:
                 self.drains[entry.name, entry.number] = entry.seen
             case kinds.Elsewhere():
                 self.elsewhere = entry
+            case kinds.Taken():
+                self.taken.append(entry)
+            case kinds.Undo():
+                self.undo = entry if entry.payload else None
             case kinds.Retry():
                 self.retries[entry.key] = entry
             case kinds.Cancel():
@@ -238,6 +247,7 @@ class Journal:
 
     def _start_afresh(self, entry: Entry, once: set[str]) -> None:
         self._reset(entry)
+        self.taken = []  # they have gone back to the mailbox
         steps = {key for key, record in self.outcomes.items() if isinstance(record, kinds.Step)}
         self.earlier, self.repeatable = once, (self.repeatable | steps) - once
         for key, record in self.issued.items():

@@ -78,6 +78,17 @@ class LiveState:
         change = self._tracker.diff()
         return self._seal(change) if change or self.adrift else None
 
+    def patch_and_undo(self) -> tuple[Patch | None, bytes]:
+        """The same for a run that has failed, with the payload of an `Undo`."""
+        undo: dict[str, Any] = {}
+        if not (change := self._tracker.diff(undo=undo)):
+            return None, b""
+        return self._seal(change), self._vault.seal(undo, self._what, 2 * self._vault.state_limit)
+
+    def undo(self, payload: bytes) -> Patch:
+        self._tracker.apply(change := self._vault.open(payload))
+        return self._seal(change)
+
     def checkpoint(self, recorded: Patch | None) -> Patch | None:
         """What has changed, in the middle of a run; nothing if that commit is being replayed."""
         change = self._tracker.diff(settle=False) or {}

@@ -4,6 +4,7 @@ import asyncio
 from asyncio import TimerHandle
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 from perdure_actors.model.context import Hold
@@ -137,13 +138,16 @@ class Messenger:
             run_id = earlier or run_id_for(target, self._scope.unique(call.key)[:24], me.id)
             reply = "" if verb == verbs.TELL else self._scope.ticket(call.key)
             watch, revive = verb == verbs.CALL, self._revive(call, bool(earlier))
+            sender = me
+            if self.replay.cancelled or self.replay.timed_out():
+                sender = replace(me, options=me.options | {"cleanup": True})
             return message_command(
-                self.registry, self.vault, target, run_id, (args, kwargs), plain, reply, me, watch,
-                revive,
+                self.registry, self.vault, target, run_id, (args, kwargs), plain, reply, sender,
+                watch, revive,
             )  # fmt: skip
 
         def effect(commit: Commit, call: Call) -> None:
-            if not definition.system and not me.system:
+            if not (definition.system or me.system or target.options.get("root")):
                 commit.adopt(me.id, run_id)
             if verb == verbs.CALL:
                 commit.awaits(me.id, call.key, run_id)
@@ -177,7 +181,8 @@ class Messenger:
             reply = await self._answer(call, run_id, f"the run {run_id}")
         except BaseException as error:
             # A run that only this call knew of has nobody left to work for.
-            own = "id" not in target.options and not target.options.get("detach")
+            options = target.options
+            own = not ("id" in options or options.get("detach") or options.get("root"))
             given_up = isinstance(error, asyncio.CancelledError) and target.address is None
             outcome = self.replay.journal.outcomes.get(call.key)
             stuck = not call.cancelled and outcome is not None and outcome.name == REFUSED_DEADLOCK
@@ -246,6 +251,9 @@ class Messenger:
 
         identity = [name, subject, *args]
         await self._answer(self._ask(identity, verbs.ORDER, subject, command), subject)
+
+    async def order(self, make: Callable[..., Command], subject: str, *args: Any) -> None:
+        await self._order(make.__name__, make, subject, *args)
 
     async def cancel(self, run_id: str, force: bool) -> None:
         await self._order("cancel", commands.cancel, run_id, force)

@@ -38,6 +38,25 @@ def apply_patch(state: dict[str, Any], patch: Any) -> None:
         ) from None
 
 
+def inverse(state: dict[str, Any], patch: Patch) -> Patch:
+    """What undoes a patch that is about to be applied to this state. It shares parts with that."""
+    undo: Patch = {}
+    names = dict.fromkeys(name for fields in patch.values() for name in fields if name in state)
+    for name in names:
+        old, updated = state[name], patch.get("update", {}).get(name, {})
+        if any(name in patch.get(how, ()) for how in ("set", "cut", "truncate", "remove")):
+            undo.setdefault("set", {})[name] = old.copy() if type(old) in (list, dict) else old
+            continue
+        added = {key: None for key in updated if type(old) is dict and key not in old}
+        if added:
+            undo.setdefault("remove", {})[name] = added
+        if replaced := {key: old[key] for key in updated if key not in added}:
+            undo.setdefault("update", {})[name] = replaced
+        if name in patch.get("extend", ()):
+            undo.setdefault("truncate", {})[name] = len(old)
+    return undo
+
+
 def _edit_items(state: dict[str, Any], patch: Any) -> None:
     _expect(patch.keys() <= _OPERATIONS)
     for name, (start, end) in patch.get("cut", {}).items():

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from perdure_actors.state.diff import ABSENT, Field, ItemsField, WholeField
 from perdure_actors.state.layouts import layout_of
-from perdure_actors.state.patches import Patch, apply_patch
+from perdure_actors.state.patches import Patch, apply_patch, inverse
 from perdure_streams.codec.codec import changed, explain
 from perdure_streams.codec.compare import difference
 from perdure_streams.codec.flatten import clone
@@ -58,11 +58,12 @@ class Tracker(Generic[M]):
         """The baseline itself, which the next diff changes."""
         return self._stored
 
-    def diff(self, settle: bool = True) -> Patch | None:
+    def diff(self, settle: bool = True, undo: Patch | None = None) -> Patch | None:
         """What has changed since the last diff. If it raises, the baseline stays as it was.
 
         Afterwards the instance is as if freshly loaded. A commit in the middle of a handler passes
         `settle=False`, which leaves the instance alone: the handler may hold references into it.
+        `undo` is filled in with the patch that leads back.
         """
         patch: Patch = {}
         moves = self._compare(patch)
@@ -70,6 +71,8 @@ class Tracker(Generic[M]):
         if self._has_rules and (patch or (settle and self._has_more(self.instance))):
             reloaded = self._reload(patch)
         if patch:
+            if undo is not None:
+                undo.update(inverse(self._stored, patch))
             apply_patch(self._stored, patch)
         live = self.instance.__dict__
         for name, field, move in moves:
@@ -79,6 +82,11 @@ class Tracker(Generic[M]):
         if settle:
             self._forget(live, reloaded)
         return patch or None
+
+    def apply(self, patch: Patch) -> None:
+        """Change the baseline, and the instance with it."""
+        apply_patch(self._stored, patch)
+        self._load()
 
     def rollback(self) -> None:
         try:

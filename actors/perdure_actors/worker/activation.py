@@ -7,8 +7,6 @@ from contextvars import Context
 from perdure_actors.api.system_actors import is_system_actor
 from perdure_actors.model import propagation
 from perdure_actors.model.hooks import RunInfo
-from perdure_actors.model.options import DEFAULT_QUEUE
-from perdure_actors.model.side_queues import permit_queue
 from perdure_actors.replay.execution import Execution, sealed_failure
 from perdure_actors.worker.committer import Committer, Owner, unfollowable
 from perdure_actors.worker.dispatcher import Dispatcher
@@ -33,6 +31,8 @@ LINGER_SECONDS, LINGER_FACTOR, LONGEST_LINGER = 1.0, 100, 300.0
 CROWD, CROWDED_DIVISOR = 512, 10
 # One that is never idle is let go now and then, so that new workers get a share.
 TENURE_LINGERS = 3
+# While another project's work waits for its slot, that is after this long.
+RIVALLED_SECONDS = 0.1
 
 
 class Activation(Owner):
@@ -165,13 +165,35 @@ class Activation(Owner):
             if self.suspect and not self.dispatcher.has_work:
                 self.made_progress()
             self.slot.leave()
-        if self._timer is None:
+        if self.slot.waiting and committer.settled and self._may_leave and self._has_rival:
+            self._let_go()  # the server's lines decide who is next
+        elif self._timer is None:
             self._timer = self.worker.loop.call_later(self._linger(), self._expire)
 
     @property
     def overstayed(self) -> bool:
-        lingers = (self.dispatcher.active_at - self._since) / TENURE_LINGERS
+        tenure = self.dispatcher.active_at - self._since
+        if tenure > RIVALLED_SECONDS and not self.worker.slots.room and self._has_rival:
+            return True
+        lingers = tenure / TENURE_LINGERS
         return lingers > LINGER_SECONDS / CROWDED_DIVISOR and lingers > self._linger()
+
+    @property
+    def _has_rival(self) -> bool:
+        """Whether work waits on the server that may be due for a slot before this actor."""
+        if (execution := self.dispatcher.execution) is not None:
+            options = execution.info.options
+        else:
+            options = getattr(self.committer.actor_log.next_mail(), "options", None) or {}
+        project, priority = options.get("project", ""), options.get("priority", 0)
+        return self.slot.weight > 0 and self.worker.has_rival(project, priority)
+
+    @property
+    def _may_leave(self) -> bool:
+        attempts = self.attempts
+        # The next owner would begin a fetch again, and be no quicker.
+        busy = attempts.running or attempts.starting or self.dispatcher.is_fetching
+        return not (self.committer.closing or busy or self.trial)
 
     def _linger(self) -> float:
         worker = self.worker
@@ -182,26 +204,23 @@ class Activation(Owner):
     def _expire(self) -> None:
         self._timer = None
         committer = self.committer
-        if committer.closing or self.attempts.running or self.attempts.starting or self.trial:
-            return
-        if self.dispatcher.is_fetching:  # the next owner would begin that again, and be no quicker
+        if not self._may_leave:
             return
         remaining = self.dispatcher.active_at + self._linger() - self.worker.loop.time()
         if remaining > 0.001 or self.scheduled or not committer.settled:
             self._timer = self.worker.loop.call_later(max(remaining, 0.05), self._expire)
-            return
+        else:
+            self._let_go()
+
+    def _let_go(self) -> None:
         execution, again = self.dispatcher.execution, self.dispatcher.has_work
         if execution is not None and not again and execution.fails_if_unloaded():
             self.wake()
-        elif (
-            execution is not None and self.attempts.without_slot and self.attempts.has_limited_steps
-        ):
-            self.release(
-                permit_queue(execution.info.options.get("queue", DEFAULT_QUEUE)), again=True
-            )
-        else:
-            self.dispatcher.trim_before_release()
-            self.release(again=again, forget=self.dispatcher.forgettable)
+            return
+        if self.attempts.without_slot and self.attempts.has_permit:
+            self.committer.commit.has_permit()
+        self.dispatcher.trim_before_release()
+        self.release(again=again, forget=self.dispatcher.forgettable)
 
     def stalled(self) -> None:
         """Its slot goes to actors that are wholly in Redis, and its lease is not worth a wait."""
@@ -286,7 +305,8 @@ class Activation(Owner):
         if self._timer is not None:
             self._timer.cancel()
         self._stand_down()
-        self.worker.forget(self, fenced)
+        at_cap = 0 < self.dispatcher.seat_asked == self.committer.answered_to
+        self.worker.forget(self, fenced and not at_cap)
         if not fenced:
             self.dispatcher.detach()
 

@@ -10,10 +10,11 @@ from contextlib import (
     AsyncExitStack,
     asynccontextmanager,
     nullcontext,
+    suppress,
 )
 from contextvars import copy_context
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from perdure_actors.api.steps import Step, StepInfo, running_step
 from perdure_actors.durations import milliseconds
@@ -26,7 +27,7 @@ from perdure_actors.worker.interfaces import Holder
 from perdure_actors.worker.nested import NESTED, NestedAttempt
 from perdure_actors.worker.output import StepOutput
 from perdure_actors.worker.step_errors import as_exception, is_for_the_process
-from perdure_actors.worker.step_link import StepLink
+from perdure_actors.worker.step_link import Postponed, StepLink
 from perdure_streams.errors import PerdureError
 from perdure_streams.process import clock, forks
 from perdure_streams.protocol import entries as kinds
@@ -102,6 +103,19 @@ class StepRunner(StepInfo):
         return self.worker.store.vault.sanitizer.preview(self.call.excerpt)
 
     @property
+    def arguments(self) -> dict[str, Any]:
+        return self.step.signature.by_name(self.args, self.kwargs)
+
+    @property
+    def cleaning_up(self) -> bool:
+        return self._link.cleaning_up
+
+    @property
+    def may_have_permit(self) -> bool:
+        has_asked = self.call.key in self._execution.replay.journal.side_holds
+        return has_asked and self.step.limit is not None
+
+    @property
     def idempotency_key(self) -> str:
         return self._execution.context.unique(self.call.key)
 
@@ -123,6 +137,11 @@ class StepRunner(StepInfo):
 
     def tell(self, call: Any, *args: object) -> None:
         self._link.tell(call, *args)
+
+    def postpone(self, what: str, version: int, until: int) -> NoReturn:
+        if self.run.project is None or self.started:
+            raise NotDurable("Only a step that has a project, and has not begun, can be postponed.")
+        raise Postponed(what, version, until)
 
     # Running it.
 
@@ -159,6 +178,10 @@ class StepRunner(StepInfo):
             if not self.stopped and (not first or self._pick_up()):
                 error = await self._attempt_once()
                 again = error is not None and self._fail(error)
+        except Postponed as postponed:
+            with suppress(asyncio.CancelledError):
+                await self._link.postpone(postponed)
+                again = True
         except asyncio.CancelledError:
             if not self.stopped and not self.worker.draining:
                 self._record(False, RuntimeError(f"The step {self.step.name} cancelled itself."))
@@ -213,6 +236,8 @@ class StepRunner(StepInfo):
             await self._link.wait(self._link.side_key("retry"), f"another attempt at {step.name}")
         elif step.retry is not None:
             self.args, self.kwargs = step.signature.copy(self.args, self.kwargs)
+        if self.call.key in self._execution.replay.journal.side_holds:
+            await self._link.go_on_waiting()
         if self._streamed:
             self._link.commit.append(kinds.Reset(*self._link.place))
         hooks = self.worker.hooks.around_step if self.run.of_app else ()
@@ -243,7 +268,9 @@ class StepRunner(StepInfo):
                     raise raised
         except BaseException as error:
             forks.end_if_child(self.worker.pid, error)
-            if isinstance(error, asyncio.CancelledError) or is_for_the_process(error, self._task):
+            if isinstance(error, asyncio.CancelledError | Postponed) or is_for_the_process(
+                error, self._task
+            ):
                 raise
             if admitted and raised is None and self._recorded and (limit or blocks):
                 log.exception(
@@ -326,7 +353,7 @@ class StepRunner(StepInfo):
             begun = kinds.Begun(*self._link.place, shown=shown, origin=call.origin, step=step.name)
             begun.effect, begun.passed = call.effect or None, call.passed
             self._link.commit.append(begun)
-            if "parent" in self.run.options:
+            if "parent" in self.run.options or "root" in self.run.options:
                 self._link.commit.once(self.run.id, step.name)
         await committer.durable(self._once)
 
@@ -349,9 +376,7 @@ class StepRunner(StepInfo):
     @asynccontextmanager
     async def limited(self, step: Step[..., Any], args: Any, kwargs: Any) -> AsyncIterator[None]:
         assert step.limit is not None
-        nested = NestedAttempt(
-            self._link, self._activation, self._execution, step.name, args, kwargs
-        )
+        nested = NestedAttempt(self._link, self._activation, self._execution, step, args, kwargs)
         # A task that the step has left behind belongs to no run.
         hold = step.limit.around_step(nested) if self._task is not None else None
         async with hold or nullcontext():
@@ -423,7 +448,8 @@ class StepRunner(StepInfo):
         self._attempts.holding += limited
         try:
             work = partial(copy_context().run, self._call_in_thread, fn)
-            started, outcome = self.worker.threads.submit(work, self.step.timeout is not None)
+            announce = self.step.timeout is not None
+            started, outcome = self.worker.threads.submit(work, announce, self._link.place_in_line)
             if started is not None:
                 await started
                 if not (await asyncio.wait([outcome], timeout=self.step.timeout))[0]:

@@ -16,6 +16,7 @@ from perdure_actors.replay.journal import Journal
 from perdure_actors.replay.live_state import LiveState, NewerState
 from perdure_actors.worker.attempts import StepRunner, record_stop
 from perdure_actors.worker.interfaces import Holder
+from perdure_actors.worker.takes import Takes
 from perdure_actors.worker.trimming import Trimming
 from perdure_streams.errors import HistoryTrimmed, PerdureError, Unreadable
 from perdure_streams.process import clock
@@ -58,6 +59,8 @@ class Dispatcher:
         self.active_at = self.worker.loop.time()
         self._cost = 0.0  # the most seconds that beginning a turn has taken
         self._trial = 0
+        #: The last commit whose answer may be that the run's project is at its cap.
+        self.seat_asked = 0
         self._live_state: LiveState | None = None
         self._records: list[Entry] = []
         self._fed = 0
@@ -71,6 +74,7 @@ class Dispatcher:
         #: Whether to let go of the actor before another turn, once no thread is left running.
         self._leaving = False
         self._children: dict[str, list[str]] = {}
+        self._takes: Takes | None = None
 
     @property
     def has_work(self) -> bool:
@@ -82,6 +86,7 @@ class Dispatcher:
             execution.replay.has_news
             or execution.replay.working > len(self.attempts.waits)
             or execution.done
+            or (self._takes is not None and self._takes.has_work)
         )
 
     @property
@@ -108,6 +113,7 @@ class Dispatcher:
     def drop(self) -> None:
         execution, self.execution = self.execution, None
         self.attempts.execution_over()
+        self._takes = None
         if execution is not None:
             self.worker.loop.call_soon(execution.unload)
 
@@ -249,18 +255,26 @@ class Dispatcher:
             )
         elif journal.compensated:
             self._refuse(mail, REFUSED_COMPENSATED)
-        elif type(mail) is kinds.Resume and self._is_stale(mail, journal):
+        elif type(mail) is kinds.Resume and self._is_stale(mail, journal, definition):
             self._refuse(mail, REFUSED_STALE)
         else:
             return definition
         return None
 
-    def _is_stale(self, mail: Entry, journal: Journal) -> bool:
-        """Whether a run that was ahead of this resume in the mailbox has changed the state."""
-        return (
-            journal.start is not None
-            and journal.start.seq < mail.seq < self.committer.actor_log.changed_at
+    def _is_stale(self, mail: Entry, journal: Journal, definition: Definition) -> bool:
+        """Whether a run that was ahead of this resume in the mailbox has changed the state.
+
+        A migration does so too, for a run whose kept changes would have to be undone.
+        """
+        return journal.start is not None and (
+            journal.start.seq < mail.seq < self.committer.actor_log.changed_at
+            or (journal.undo is not None and not self._can_undo(journal.undo, definition))
         )
+
+    def _can_undo(self, undo: kinds.Undo, definition: Definition) -> bool:
+        """The run's end, which has the changes, is the entry after this one."""
+        same_version = definition.actor is not None and definition.actor.version == undo.version
+        return same_version and self.committer.actor_log.changed_at <= undo.seq + 1
 
     def _refuse(self, mail: Entry, status: str) -> None:
         vault = self.worker.store.vault
@@ -290,6 +304,13 @@ class Dispatcher:
             if "commit.1" not in journal.outcomes and (patch := self._live_state.patch()):
                 committer.commit.append(kinds.State(mail.run, patch=patch))
                 self._activation.barrier = committer.building
+        if journal.undo is not None and self._live_state is not None:
+            commit = committer.commit
+            if self._can_undo(journal.undo, definition):
+                undone = kinds.State(mail.run, patch=self._live_state.undo(journal.undo.payload))
+                commit.kept(mail.run, commit.append(undone))
+            commit.append(kinds.Undo(mail.run))
+            self._activation.barrier = committer.building
         known = self.lease.seen if mail.run == self.lease.active else 0
         execution = self.execution = Execution(
             worker.registry, vault, definition, committer.address, committer.incarnation, mail,
@@ -348,6 +369,9 @@ class Dispatcher:
                 self._activation.barrier = committer.building
         if replay.to_start or replay.to_stop:
             self._start_and_stop_steps(execution)
+        if execution.context.inbox is not None:
+            self._takes = self._takes or Takes(committer, execution)
+            self._takes.serve()
         self._report(execution)
         return False
 
@@ -380,7 +404,17 @@ class Dispatcher:
                 ", ".join(filter(None, waits)) or "a cancel: nothing else can wake it",
             )
         if phase != self._phase:
+            if phase[0] == PHASE_RUNNING and (project := execution.info.project) is not None:
+                self._await_seat(project)
             self._set_phase(execution, phase)
+
+    def _await_seat(self, project: str) -> None:
+        """Under a project's cap, the server may answer a run's going on by taking it away."""
+        settings = self.worker.client.project_settings.known(project)
+        if settings is None or settings.concurrency:
+            self._activation.barrier = self.seat_asked = self.committer.building
+            if self.attempts.has_permit:
+                self.committer.commit.has_permit()
 
     def _set_phase(self, execution: Execution, phase: tuple[str, str]) -> None:
         if phase != self._phase:
@@ -391,6 +425,8 @@ class Dispatcher:
         committer, attempts = self.committer, self.attempts
         if attempts.live:
             attempts.stop_all()
+        if self._takes is not None and self._takes.in_flight:
+            return False
         # Steps that are left unwind first. A thread cannot, but must keep its permits and locks.
         if attempts.running and (
             attempts.running > attempts.lingering
@@ -405,7 +441,7 @@ class Dispatcher:
             and not self._no_signal_missed(execution)
         ):
             return False
-        self.execution = None
+        self.execution = self._takes = None
         if attempts.nested:
             attempts.execution_over()
         intact = execution.end(committer.commit, committer.actor_log.seen)

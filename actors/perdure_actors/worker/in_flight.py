@@ -16,6 +16,9 @@ class LiveStep(Protocol):
     step: Step[..., Any]
     stopped: bool
 
+    @property
+    def may_have_permit(self) -> bool: ...
+
     def stop(self) -> None: ...
 
 
@@ -37,8 +40,9 @@ class InFlight:
         self.live: dict[str, LiveStep] = {}
 
     @property
-    def has_limited_steps(self) -> bool:
-        return any(attempt.step.limit for attempt in self.live.values())
+    def has_permit(self) -> bool:
+        """Whether a step that is about to start may have been granted a permit."""
+        return any(attempt.may_have_permit for attempt in self.live.values())
 
     def finished(self, attempt: LiveStep) -> None:
         if self.live.get(attempt.call.key) is attempt:

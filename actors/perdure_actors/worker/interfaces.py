@@ -6,6 +6,7 @@ from contextvars import Context
 from typing import Any, Protocol
 
 from perdure_actors.api.steps import Step
+from perdure_actors.client.client import Client
 from perdure_actors.model.definitions import Registry
 from perdure_actors.model.hooks import Hooks
 from perdure_actors.replay.execution import Execution
@@ -21,6 +22,7 @@ from perdure_streams.store.store import Store
 class Host(Protocol):
     """The `Worker`, as its parts see it."""
 
+    client: Client
     store: Store
     registry: Registry
     hooks: Hooks
@@ -45,6 +47,8 @@ class Host(Protocol):
     def forget(self, activation: Any, fenced: bool) -> None: ...
 
     def offer(self, committer: Committer, freed: int) -> None: ...
+
+    def has_rival(self, project: str, priority: int) -> bool: ...
 
     def start_step(
         self, attempts: Coroutine[Any, Any, None], variables: Context

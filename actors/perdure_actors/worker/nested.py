@@ -4,9 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, NoReturn
 
+from perdure_actors.api.steps import Step
 from perdure_actors.api.tasks import Startable
+from perdure_actors.errors import NotDurable
 from perdure_actors.replay.execution import Execution
 from perdure_actors.replay.journal import SIDE
 from perdure_actors.worker.interfaces import Holder
@@ -27,15 +29,23 @@ class NestedAttempt:
         outer: StepLink,
         activation: Holder,
         execution: Execution,
-        name: str,
+        step: Step[..., Any],
         args: Any,
         kwargs: Any,
     ) -> None:
-        self.name, self.shown, self.run, self.attempt = name, "", outer.run, outer.attempt
+        self.name, self.shown, self.run, self.attempt = step.name, "", outer.run, outer.attempt
+        self._signature, self.cleaning_up = step.signature, outer.cleaning_up
         self.args, self.kwargs, self.started = args, kwargs, False
         self.result: Any = None
         self._outer, self._activation, self._execution = outer, activation, execution
         self._on_worker = outer.worker.loop.call_soon_threadsafe
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self._signature.by_name(self.args, self.kwargs)
+
+    def postpone(self, what: str, version: int, until: int) -> NoReturn:
+        raise NotDurable(f"{self.name} is inside another step, so it cannot wait for {what}.")
 
     async def cleared(self) -> None:
         """The outer step has been."""
@@ -53,7 +63,7 @@ class NestedAttempt:
         answer.set_running_or_notify_cancel()  # so that only the worker's thread resolves it
 
         def lend(count: int) -> None:
-            outer.worker.slots.lend(count)
+            outer.worker.slots.lend(count, outer.run.project or "")
             outer.worker.threads.lend(count)
 
         def ask() -> None:

@@ -133,4 +133,11 @@ class StepOutput:
             commit.append(kinds.Usage(*self._link.place, b"", 0, 0, *amounts))
             deep = run.options.get("depth", 0) >= CHECKPOINT_DEPTH
             owners = [owner for owner, *_ in run.options.get(CARRIED_CEILINGS, ())] if deep else []
-            commit.charge(run.id, amounts, deep, owners)
+            commit.charge(run.id, amounts, deep, owners, self._day(run.project))
+
+    def _day(self, project: str | None) -> str:
+        if project is None:
+            return ""
+        store = self._worker.store
+        now = store.batcher(store.partition_of(self._link.run.id)).now()
+        return f"{self._worker.client.project_settings.last_known(project).local(now):%Y-%m-%d}"

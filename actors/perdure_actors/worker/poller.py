@@ -2,7 +2,7 @@
 
 import asyncio
 
-from perdure_actors.model.side_queues import Resting, permit_queue
+from perdure_actors.model.side_queues import Resting
 from perdure_actors.worker.committer import Committer
 from perdure_actors.worker.handoffs import Handoffs
 from perdure_actors.worker.interfaces import Host
@@ -29,15 +29,19 @@ class Poller:
         self._polling: dict[int, set[str] | None] = {}
         self._timers: dict[int, tuple[int, asyncio.TimerHandle]] = {}
         self._scheduled = False
-        #: What it polls, in this order: the service queue, the permit queues, and the rest.
-        self.queues = [worker.queues[0], *map(permit_queue, worker.queues[1:]), *worker.queues[1:]]
-        self._permit_queues = len(worker.queues) - 1
+        #: Whose work is known to wait in each partition.
+        self._waiting: dict[int, fleet.Waiting] = {}
+        #: Partitions that may have actors in line that have been granted a permit.
+        self._permits: set[int] = set()
+        #: What it polls, in this order. The first is the service queue.
+        self.queues = list(worker.queues)
         self._rank()
         worker.store.notifications[b"ready"] = self._hear_ready
         worker.store.notifications[b"due"] = lambda partition, notification: self._set_timer(
             partition, notification[1]
         )
         worker.store.notifications[b"lease"] = self._hear_lease
+        worker.store.notifications[b"permit"] = self._hear_permit
         self.handoffs = Handoffs(worker.store.partitions, self.queues)
 
     @property
@@ -57,6 +61,7 @@ class Poller:
 
     def look(self, partition: int) -> None:
         self._ready[partition] = 0
+        self._permits.add(partition)
         self._fall_due(partition)
 
     def missed(self, partition: int, address: str | None) -> None:
@@ -69,9 +74,17 @@ class Poller:
                 addresses.add(address)
 
     def consider(self) -> None:
-        if not self._scheduled and (self._ready or self._due):
+        if not self._scheduled and (self._ready or self._due or self._may_borrow):
             self._scheduled = True
             self._worker.loop.call_soon(self._dispatch)
+
+    @property
+    def _may_borrow(self) -> bool:
+        return bool(self._permits) and self._worker.slots.has_one_to_lend
+
+    def has_rival(self, project: str, priority: int) -> bool:
+        """Whether work of another project, or of a higher priority, waits for a worker."""
+        return any(w.project != project or w.priority > priority for w in self._waiting.values())
 
     def offer(self, committer: Committer, freed: int) -> None:
         """Leave an offer with the next commit, if freeing so many slots makes the worker idle."""
@@ -95,11 +108,25 @@ class Poller:
             ).keep_if_admitted()
 
     def _hear_ready(self, partition: int, notification: Notification) -> None:
-        if notification[1] in self._ranks:
-            self._mark(partition, self._ranks[notification[1]])
+        if (rank := self._ranks.get(notification[1])) is not None:
+            self._mark(partition, rank)
+            if rank and (waiting := fleet.Waiting.of(notification[2:])):
+                self._note_waiting(partition, waiting)
             self.consider()
         else:
             self.learn_of(notification[1].decode())
+
+    def _note_waiting(self, partition: int, arrived: fleet.Waiting) -> None:
+        before = self._waiting.get(partition)
+        self._waiting[partition] = arrived.beside(before or arrived)
+        if before != self._waiting[partition]:
+            self._worker.slots.wake_line()
+            if before is not None:  # something new behind a backlog should not wait for a round
+                self._ready = {partition: self._ready[partition], **self._ready}
+
+    def _hear_permit(self, partition: int, notification: Notification) -> None:
+        self._permits.add(partition)
+        self.consider()
 
     def learn_of(self, queue: str) -> None:
         """Serve this queue from now on, if runs rest in it whose code this worker has."""
@@ -116,8 +143,6 @@ class Poller:
         """Serve one more ordinary queue."""
         self._worker.queues.append(queue)
         self.queues.append(queue)
-        self.queues.insert(1, permit_queue(queue))
-        self._permit_queues += 1
         self._rank()
 
     def _rank(self) -> None:
@@ -160,12 +185,12 @@ class Poller:
                 )
                 self._start(partition, room, depth, reserved=room)
         # There is no room for the rest. But system actors need none, and a permit may borrow some.
-        depth = 1 + (self._permit_queues if worker.slots.has_one_to_lend else 0)
         for partition in ready:
-            if self._ready.get(partition, depth) < depth:
-                del self._ready[partition]
-                self._start(partition, SERVICE_ROOM, depth, reserved=0)
-        for partition in self._due - self._polling.keys():
+            if self._ready.get(partition) == 0:
+                self._ready[partition] = 1  # which keeps its place in the round
+                self._start(partition, SERVICE_ROOM, 1, reserved=0)
+        due = self._due | self._permits if self._may_borrow and not worker.draining else self._due
+        for partition in due - self._polling.keys():
             self._start(partition, 0, 0, reserved=0)
 
     def _start(self, partition: int, room: int, depth: int, reserved: int) -> None:
@@ -177,8 +202,14 @@ class Poller:
     async def _poll(self, partition: int, room: int, depth: int, reserved: int) -> None:
         """Claim up to `room` actors from the first `depth` queues."""
         worker, asked, offer = self._worker, clock.uptime(), self.handoffs.numbers[partition]
+        lenders, known = None, self._waiting.get(partition)
+        if partition in self._permits and self._may_borrow and not worker.draining:
+            self._permits.remove(partition)
+            lenders = dict(worker.slots.lenders)
         try:
-            polled = await fleet.poll(worker.store, partition, offer, room, self.queues[:depth])
+            polled = await fleet.poll(
+                worker.store, partition, offer, room, self.queues, depth, lenders
+            )
         except PerdureError as error:
             worker.complain(f"Cannot look for work: {error}")
             polled = fleet.Polled([])
@@ -190,8 +221,17 @@ class Poller:
                 worker.activate(partition, lease, asked, True).keep_if_admitted()
         for lease in polled.leases:
             worker.activate(partition, lease, asked, missed is None or lease.address in missed)
-        if room and len(polled.leases) == room:
+        if lenders and polled.leases:
+            self._permits.add(partition)
+        is_whole = polled.queue or depth == len(self.queues)
+        if is_whole and self._waiting.get(partition) is known:  # or there has been news since
+            self._waiting.pop(partition, None)
+        if polled.queue:
             self._mark(partition, self._ranks[polled.queue])
+            if polled.waiting and partition not in self._waiting:
+                self._waiting[partition] = polled.waiting
+                if polled.waiting != known:
+                    worker.slots.wake_line()
         elif 0 < depth < len(self.queues):
             self._mark(partition, depth)
         if polled.next_timer is not None:

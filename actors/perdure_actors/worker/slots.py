@@ -1,6 +1,6 @@
 """A worker's room for runs that are working. Runs that wait take none."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 
@@ -12,6 +12,7 @@ class Slots:
         #: How many steps wait, in their slot, for the permit of a step nested in them. Each lends
         #: a slot to the runs that are already here, since one of those may be about to use it.
         self.lent = 0
+        self.lenders: Counter[str] = Counter()  # the same, by project
         self._line: deque[tuple[Slot, Callable[[], None]]] = deque()
         self._on_room = on_room
 
@@ -24,9 +25,16 @@ class Slots:
     def has_one_to_lend(self) -> bool:
         return self.lent > 0 and not self._line and self.free + self.lent > 0
 
-    def lend(self, count: int) -> None:
+    def lend(self, count: int, project: str) -> None:
         self.lent += count
+        self.lenders += Counter({project: count})
         self.give_back(0)
+
+    def wake_line(self) -> None:
+        """Have those who wait look again at whether to go on waiting here."""
+        for slot, wake in self._line:
+            if slot.waiting:
+                wake()
 
     def give_back(self, count: int) -> None:
         self.free += count

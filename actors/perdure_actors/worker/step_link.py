@@ -7,13 +7,21 @@ from functools import partial
 from typing import Any
 
 from perdure_actors.api.tasks import Startable
+from perdure_actors.model.fair_line import Place
 from perdure_actors.replay.call import Call
 from perdure_actors.replay.execution import Execution
-from perdure_actors.replay.journal import HOLD, SIDE
+from perdure_actors.replay.journal import HOLD, ORDER, SIDE
 from perdure_actors.worker.interfaces import Holder
+from perdure_streams.protocol import commands
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commits import Commit
 from perdure_streams.protocol.entries import Entry
+
+POSTPONED = "postponed."
+
+
+class Postponed(BaseException):
+    """Unwinds an attempt's middleware. Its arguments are those of `Attempt.postpone`."""
 
 
 class StepLink:
@@ -51,8 +59,50 @@ class StepLink:
             if waiter.cancelled():
                 self._attempts.starting += 1
 
+    @property
+    def place_in_line(self) -> Place:
+        run, project = self.run, self.run.project or ""
+        weight = self.worker.client.project_settings.last_known(project).weight
+        under_way = "parent" in run.options or bool(self._execution.replay.journal.outcomes)
+        return Place(run.id, project, weight, run.priority, under_way)
+
+    @property
+    def cleaning_up(self) -> bool:
+        replay = self._execution.replay
+        return replay.cancelled or replay.timed_out() or "cleanup" in self.run.options
+
     def side_key(self, purpose: str) -> str:
         return f"{self.call.key}{SIDE}{self.attempt}.{purpose}"
+
+    def _postponements(self) -> list[str]:
+        keys = self._execution.replay.journal.side_holds.get(self.call.key, ())
+        issued, start = self._execution.replay.journal.issued, self.side_key(POSTPONED)
+        return [key for key in dict.fromkeys(keys) if key.startswith(start) and key in issued]
+
+    async def postpone(self, postponed: "Postponed") -> None:
+        """Wait for the record of the run's project to change."""
+        what, version, until = postponed.args
+        key, project = self.side_key(f"{POSTPONED}{len(self._postponements())}"), self.run.project
+        assert project is not None
+        ticket, commit = self._execution.context.scope.ticket(key), self.commit
+        commit.append(kinds.Ask(self.run.id, key, verb=ORDER, shown=what, subject=project))
+        stop = commands.stop_awaiting_project(project, ticket)
+        commit.add_finalizer(self.run.id, key, stop, False)
+        commit.post(commands.await_project(project, ticket, version, until))
+        await self._sit_out(key, what)
+
+    async def go_on_waiting(self) -> None:
+        """If an earlier owner has postponed this attempt, wait for the rest of that."""
+        journal = self._execution.replay.journal
+        for key in self._postponements()[-1:]:
+            if isinstance(asked := journal.issued[key], kinds.Ask):
+                await self._sit_out(key, str(asked.shown))
+
+    async def _sit_out(self, key: str, what: str) -> None:
+        try:
+            await self.wait(key, what)
+        finally:
+            self.commit.run_finalizer(self.run.id, key, False)
 
     async def wait(self, key: str, what: str) -> Entry:
         attempts = self._attempts
@@ -76,7 +126,8 @@ class StepLink:
         """
         context = self._execution.context
         subject = context.unique(request.target.address or "")[:8]
-        key = self.side_key(f"{subject}.{self._activation.lease.deaths}")
+        again = f".{count}" if (count := len(self._postponements())) else ""
+        key = self.side_key(f"{subject}.{self._activation.lease.deaths}{again}")
         if key not in self._execution.replay.journal.issued:
             self.ask(key, request, release, args)
         try:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from perdure_actors.model.fair_line import FairLine, Place
 from perdure_streams.process import forks
 
 IDLE_SECONDS = 10.0
@@ -26,20 +27,23 @@ class Threads:
     def __init__(self, most: int) -> None:
         self._loop = asyncio.get_running_loop()
         self._most, self._pid = most, os.getpid()
-        self._jobs: SimpleQueue[Any] = SimpleQueue()
+        self._jobs: FairLine[Any] = FairLine()
+        #: Has an item for each job, and the thread that gets one takes whichever job is next.
+        self._calls: SimpleQueue[None] = SimpleQueue()
         self._lock = threading.Lock()
         self._count = self._spare = 0
         self._resolved: deque[tuple[asyncio.Future[Any], Any]] = deque()
         self._loop_called = False
 
     def submit(
-        self, work: Callable[[], Any], announce: bool
+        self, work: Callable[[], Any], announce: bool, place: Place
     ) -> tuple[asyncio.Future[None] | None, asyncio.Future[Outcome]]:
         """Futures for its start, if it is to `announce` that, and for its value or exception."""
         started = self._loop.create_future() if announce else None
         outcome = self._loop.create_future()
         with self._lock:
-            self._jobs.put((work, started, outcome))
+            self._jobs.add(place, (work, started, outcome))
+            self._calls.put(None)
             self._spare -= 1
             self._grow()
         return started, outcome
@@ -59,7 +63,8 @@ class Threads:
     def _serve(self) -> None:
         while True:
             try:
-                self._do(*self._jobs.get(timeout=IDLE_SECONDS))
+                self._calls.get(timeout=IDLE_SECONDS)
+                self._do_next()
             except Empty:
                 with self._lock:
                     if self._spare > 0:
@@ -67,7 +72,9 @@ class Threads:
                         self._spare -= 1
                         return
 
-    def _do(self, work: Callable[[], Any], started: Any, outcome: Any) -> None:
+    def _do_next(self) -> None:
+        with self._lock:
+            project, (work, started, outcome) = self._jobs.take()
         if started is not None:
             self._resolve(started, None)
         try:
@@ -79,6 +86,7 @@ class Threads:
             forks.end_if_child(self._pid, error)
         with self._lock:
             self._spare += 1
+            self._jobs.give_back(project)
         self._resolve(outcome, result)
 
     def _resolve(self, future: asyncio.Future[Any], value: Any) -> None:

@@ -121,6 +121,7 @@ class Worker:
             stack.push_async_callback(self._leave, heartbeat)
             await heartbeat.start()
             await store.listen("work")
+            self.client.project_settings.follow()
             # Not a task group, which would wrap the exceptions of the user's block.
             for service in (self.poller.run, reaper.run):
                 store.keep_running(service)
@@ -255,6 +256,9 @@ class Worker:
 
     def offer(self, committer: Committer, freed: int) -> None:
         self.poller.offer(committer, freed)
+
+    def has_rival(self, project: str, priority: int) -> bool:
+        return self.poller.has_rival(project, priority)
 
     def start_step(
         self, attempts: Coroutine[Any, Any, None], variables: Context

@@ -38,8 +38,10 @@ COMMANDS = {
         "signal": ("sending:signal", "Send a signal to a run."),
         "cancel": ("control:cancel", "Cancel runs, by id or by filter."),
         "resume": ("control:resume", "Resume failed or parked runs, by id or by filter."),
+        "top-up": ("projects:top_up_run", "Raise a run's own budget."),
         "delete": ("control:delete", "Erase a run or an actor."),
         "approvals": ("approvals:approvals", "List and answer requests for approval."),
+        "projects": ("projects:projects", "Show and set a project's share, caps and budget."),
     },
     "Operate": {
         "check": ("check:check", "Try new code on stored runs and actors, read-only."),

@@ -1,7 +1,7 @@
 """`perdure spawn` and `perdure signal`."""
 
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -15,7 +15,7 @@ from perdure.ops.inspect.text import harmless, one_line
 from perdure.ops.inspect.views import jsonable
 from perdure_actors.client.stuck import why_stuck
 from perdure_actors.model.definitions import Target
-from perdure_actors.model.options import Options, checked
+from perdure_actors.model.options import Options, check_when_busy, checked
 from perdure_streams.codec.codec import flatten
 from perdure_streams.codec.exceptions import error_line
 from perdure_streams.errors import PerdureError, Unavailable
@@ -34,6 +34,10 @@ def spawn(
     timeout: Annotated[float | None, typer.Option(help="Seconds that it may take.")] = None,
     project: Annotated[str | None, typer.Option(help="The project it belongs to.")] = None,
     session: Annotated[str | None, typer.Option(help="The session it belongs to.")] = None,
+    priority: Annotated[int | None, typer.Option(help="Higher goes first in its project.")] = None,
+    when_busy: Annotated[
+        Literal["queue", "reject", "interrupt"], typer.Option(help="If the actor is at work.")
+    ] = "queue",
     wait: Annotated[bool, typer.Option("--wait", help="Print its result, sanitized.")] = False,
     app: options.AppOption = None,
     as_json: options.JsonOption = False,
@@ -43,7 +47,9 @@ def spawn(
     given = Options(
         id=id, queue=queue, delay=delay, timeout=timeout, project=project, session=session
     )
+    given |= Options(priority=priority, when_busy=when_busy)
     target = _target(found, name, key, checked(given))
+    check_when_busy(target.options, target.address)
     args, kwargs = target.definition.signature.from_json(*_parsed(arguments or []))
 
     async def start(app: App) -> dict[str, Any]:

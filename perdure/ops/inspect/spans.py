@@ -12,6 +12,7 @@ from perdure_actors.model.status import NANO, Phase, Status
 from perdure_actors.model.waiting import rules_out, signal_wait
 from perdure_actors.replay import journal as verbs
 from perdure_streams.protocol import entries as kinds
+from perdure_streams.protocol.constants import ANSWER_CHANGED
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.protocol.ids import split_address
 from perdure_streams.vault import Vault
@@ -232,6 +233,8 @@ class Fold:
             name = service.removeprefix("perdure.").removesuffix("s").lower()
             # A lock's or limit's key is its name. An approval's is only where it is filed.
             self._begin(entry.key, entry, "wait", name, "" if name == "approval" else key)
+        elif verb == verbs.ORDER and verbs.SIDE in entry.key:
+            self._begin(entry.key, entry, "wait", "project", subject)
         elif verb == verbs.WATCH:
             self._begin(entry.key, entry, "call", "result of", subject).run = subject
         elif verb == verbs.CALL and entry.name:
@@ -241,6 +244,9 @@ class Fold:
             self._point(entry, kind, entry.name).run = subject
 
     def _on_reply(self, entry: kinds.Reply) -> None:
+        if entry.name == ANSWER_CHANGED:
+            self._close(entry.key, entry.time)
+            return
         span = self._close(entry.key, entry.time, "ok" if entry.name == "done" else "failed")
         if span is not None and entry.name in ("done", "failed"):
             self._keep(span, entry)
@@ -281,6 +287,15 @@ class Fold:
         else:
             self._early[entry.name] = self._early.get(entry.name, 0) + 1
         self._keep(self._point(entry, "signal", entry.name, "received"), entry)
+
+    def _on_taken(self, entry: kinds.Taken) -> None:
+        span = self._point(entry, "signal", "message taken")
+        span.run = entry.name
+        self._keep(span, entry)
+
+    def _on_joined(self, entry: kinds.Joined) -> None:
+        self._close("queue", entry.time)
+        self._point(entry, "signal", "taken by", entry.name).run = entry.name
 
     def _on_event(self, entry: kinds.Event) -> None:
         name = " ".join(dict.fromkeys(filter(None, (entry.tag, entry.name))))

@@ -34,6 +34,7 @@ class Families:
         if self._fleet is not None:
             yield from self._fleet_runs(self._fleet)
             yield from self._fleet_capacity(self._fleet)
+            yield from self._fleet_projects(self._fleet)
             if self._fleet.history is not None:
                 yield from self._fleet_history(self._fleet.history)
 
@@ -119,6 +120,16 @@ class Families:
         yield gauge("fleet_memory_bytes", "Memory that a primary uses.", "server", used)
         limits: Series = {(server,): m.limit for server, m in memory}
         yield gauge("fleet_memory_limit_bytes", "Its maxmemory; 0 is none.", "server", limits)
+
+    def _fleet_projects(self, fleet: Fleet) -> Iterator[Metric]:
+        gauge, pending = self._gauge, fleet.pending
+        capped: Series = {(queue,): b.capped for queue, b in pending.queues.items()}
+        yield gauge("fleet_capped_backlog", "Actors whose projects are at a cap.", "queue", capped)
+        spent: Series = {(): pending.awaited_projects}
+        yield gauge("fleet_spent_projects", "Projects whose budgets steps wait for.", "", spent)
+        yield gauge("fleet_postponed_steps", "Those steps.", "", {(): pending.postponed})
+        messages: Series = {(how,): count for how, count in pending.follow_ups.items()}
+        yield self._counter("fleet_follow_ups", "Messages to busy actors.", "outcome", messages)
 
     def _fleet_history(self, history: History) -> Iterator[Metric]:
         for name, meaning, value in (

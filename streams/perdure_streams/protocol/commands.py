@@ -14,6 +14,7 @@ Arg = str | bytes | int
 Command = tuple[Arg, ...]
 
 NO_REPLY = ""
+_WHEN_BUSY = {"queue": "", "reject": constants.SEND_REJECT, "interrupt": constants.SEND_INTERRUPT}
 
 # Whether a watch starts a finished run again. The first is never; constants.py explains the others.
 AS_IT_IS, REVIVE = "", constants.REVIVE_ANY
@@ -51,13 +52,14 @@ def send(
     *,
     existing: bool = False,
     watch: bool = False,
+    when_busy: str = "queue",
     revive: str = AS_IT_IS,
     delay_ms: int = 0,
     fields: Iterable[str] = (),
 ) -> Command:
     """Queue a message. `fields` are more names and values for the run's record."""
-    flags = (constants.SEND_EXISTING if existing else "") + (constants.SEND_WATCH if watch else "")
-    options = (flags, revive, delay_ms)
+    flags = (constants.SEND_EXISTING if existing else "") + _WHEN_BUSY[when_busy]
+    options = (flags + constants.SEND_WATCH if watch else flags, revive, delay_ms)
     return ("send", run, reply, address, head, payload, name, digest, queue, *options, *fields)
 
 
@@ -80,6 +82,33 @@ def cancel(run: str, reply: str, force: bool) -> Command:
 
 def resume(run: str, reply: str, on_divergence: str, fresh: bool) -> Command:
     return ("resume", run, reply, "fresh" if fresh else on_divergence)
+
+
+def top_up(run: str, reply: str, tokens: int, cost: int) -> Command:
+    """Raise a run's own ceiling. The cost is in billionths."""
+    return ("top_up", run, reply, tokens, cost)
+
+
+def set_project(name: str, reply: str, settings: dict[str, str | float | None]) -> Command:
+    given = {field: value for field, value in settings.items() if value is not None}
+    return ("set_project", name, reply, msgpack.packb(given))
+
+
+def top_up_project(name: str, reply: str, period: str, tokens: int, cost: int) -> Command:
+    return ("top_up_project", name, reply, period, tokens, cost)
+
+
+def forget_project(name: str, reply: str) -> Command:
+    return ("forget_project", name, reply)
+
+
+def await_project(name: str, reply: str, version: int, due: int) -> Command:
+    """Have `reply` told once the project's record is past this version, or at this time."""
+    return ("await_project", name, reply, version, due)
+
+
+def stop_awaiting_project(name: str, reply: str) -> Command:
+    return ("stop_awaiting_project", name, NO_REPLY, reply)
 
 
 def delete_run(run: str, reply: str) -> Command:

@@ -158,6 +158,26 @@ class Commit:
         """The entry at this position changes the actor's state."""
         self._add("changed", position)
 
+    def kept(self, run: str, position: int) -> None:
+        """The same for a change that does not keep this run from being resumed."""
+        self._add("kept", run, position)
+
+    def has_permit(self) -> None:
+        """If this commit puts the actor back into line, that is at the front."""
+        self._add("has_permit")
+
+    def take(self, run: str, key: str, offered: Sequence[str]) -> None:
+        """Have the run take these queued runs, as far as it can, and the call `key` answered."""
+        self._add("take", run, key, *offered)
+
+    def listen(self) -> None:
+        """Wake the active run for the next message."""
+        self._add("listen")
+
+    def give_back(self, run: str, kept: int) -> None:
+        """Return to the mailbox all but the first so many of the runs that this one has taken."""
+        self._add("give_back", run, kept)
+
     def finish(self, run: str, position: int, phase: str, remark: str = "") -> None:
         """`remark` is "changed" if it changed the state, or "spent" if it has compensated."""
         self._add("finish", run, position, phase, remark)
@@ -200,14 +220,17 @@ class Commit:
         """Cancel the run's child tasks: "all" includes managed ones, and "force" runs no code."""
         self._add("cancel_children", run, how)
 
-    def charge(self, run: str, amounts: Sequence[int], deep: bool, at_once: Sequence[str]) -> None:
-        """Add tokens in, tokens out and nano-cost to the run and its ancestors.
+    def charge(
+        self, run: str, amounts: Sequence[int], deep: bool, at_once: Sequence[str], day: str = ""
+    ) -> None:
+        """Add tokens in, tokens out and nano-cost to the run, its ancestors and its project.
 
         The usage of a `deep` run reaches far ancestors late, except for those to tell `at_once`.
+        `day` is the date in the project's time zone.
         """
         for owner in at_once:
             self.post(commands.forewarn(owner, amounts))
-        self._add("charge", run, *amounts, int(deep))
+        self._add("charge", run, *amounts, int(deep), day)
 
     def snapshot(self, base: int, payload: bytes, trim: int, needed: int) -> None:
         self.size += len(payload)

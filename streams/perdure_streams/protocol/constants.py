@@ -35,6 +35,12 @@ KEY_DEFERRED: Final = "d:"
 KEY_FINALIZERS: Final = "o:"
 KEY_CHILDREN: Final = "k:"
 KEY_READY: Final = "q:"
+KEY_LINE: Final = "w:"
+KEY_PROJECTS_WAITING: Final = "wp:"
+KEY_PERMIT_HOLDERS: Final = "wh:"
+KEY_SHARES: Final = "ws:"
+KEY_PROJECT: Final = "j:"
+KEY_PROJECT_WAITERS: Final = "J:"
 KEY_PHASE_INDEX: Final = "i:"
 KEY_PROJECT_INDEX: Final = "ip:"
 KEY_SESSION_INDEX: Final = "is:"
@@ -61,10 +67,11 @@ REPLY_TO_RUN: Final = "r"
 REPLY_CALL_PATTERN: Final = f"^{REPLY_TO_RUN}(%S+) (%S+) (%S+) "
 REPLY_RUN_PATTERN: Final = f"^{REPLY_TO_RUN}%S+ %S+ %S+ (.*)$"
 
-# The flags of a `send`: accept a run of that id whose arguments differ, and watch the run.
-SEND_EXISTING: Final = "e"
-SEND_WATCH: Final = "w"
-SEND_EXISTING_WATCH: Final = SEND_EXISTING + SEND_WATCH
+# The flags of a `send`, in this order.
+SEND_EXISTING: Final = "e"  # accept a run of that id whose arguments differ
+SEND_REJECT: Final = "r"  # refuse it if its actor is busy
+SEND_INTERRUPT: Final = "i"  # cancel the run that its actor is busy with
+SEND_WATCH: Final = "w"  # watch the run
 
 # The last field of a `send` may be this, with the at-most-once steps that were called elsewhere.
 SEND_ELSEWHERE: Final = "elsewhere"
@@ -95,6 +102,11 @@ REFUSED_DELETING: Final = "deleting"
 REFUSED_UNRESUMABLE: Final = "unresumable"
 REFUSED_COMPENSATED: Final = "compensated"
 REFUSED_STALE: Final = "stale"
+REFUSED_BUSY: Final = "busy"
+# Answers a wait for a project's record to change.
+ANSWER_CHANGED: Final = "changed"
+# The run has been taken by the one whose id follows, which the caller must ask instead.
+RETRY_TAKER: Final = "taker"
 # The batch has read its fill, so the caller must repeat its watch, or its read.
 RETRY_WATCH: Final = "again"
 RETRY_READ: Final = "later"
@@ -132,6 +144,8 @@ TIMER_USAGE: Final = "u"  # passes a checkpoint's usage on to its parent
 TIMER_PURGE: Final = "p"  # erases the next page of a deleted actor
 TIMER_VALUE: Final = "v"  # sets the next one, for a large value that no entry refers to yet
 TIMER_DROP_VALUE: Final = "V"  # has that value deleted
+TIMER_PROJECT: Final = "j"  # wakes the runs that wait for a project's record to change
+TIMER_SPARE_SEATS: Final = "s"  # returns the seats under a project's cap that are unused
 TIMER_REQUEUE: Final = "w"  # makes an actor ready; only format 1 set these
 
 # The first character of a member of `quiet`, and what may move to the history store.

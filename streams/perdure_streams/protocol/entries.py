@@ -158,6 +158,20 @@ class Takeover(Entry):
 
 
 @_kind
+class Taken(Entry):
+    """The run has taken the message of the run with this name. The payload is its arguments."""
+
+
+@_kind
+class Joined(Entry):
+    """The run has been taken by the run with this name, so its mail has left the mailbox."""
+
+    @property
+    def mail(self) -> int:
+        return int(self.key)
+
+
+@_kind
 class Elsewhere(Entry):
     """An ancestor has started over, and its earlier at-most-once calls are not all claimed."""
 
@@ -288,6 +302,14 @@ class State(Entry):
     """The state has changed by `commit()` or, with no key, by new defaults or a migration."""
 
     patch: Patch = field(default_factory=list)
+
+
+@_kind
+class Undo(Entry):
+    """The payload is the patch that undoes what the run's failure has kept of its changes."""
+
+    #: That of the state.
+    version: int = 0
 
 
 @_kind

@@ -77,10 +77,11 @@ def _layered(layers: Sequence[str], direct: int) -> str:
 
 _LAYERS = (
     "base records commit",
-    "leases runs commands sending effects",
-    "stream claims",
+    "lines leases runs commands sending effects",
+    "stream admission claims",
     "finalizers timers deadlocks outbox",
-    "control bookkeeping parking usage snapshots delete queries tags",
+    "shares caps",
+    "control bookkeeping parking usage snapshots delete queries tags projects taking",
     "workers stats retention export",
     "values restoring moving resealing cold_retention",
 )

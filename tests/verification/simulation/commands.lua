@@ -114,6 +114,10 @@ function C.ZRANK(key, member)
   end
   return false
 end
+function C.ZSCORE(key, member)
+  local rank = C.ZRANK(key, member)
+  return rank and text(data[key][rank + 1][2])
+end
 function C.ZREM(key, ...)
   local count = 0
   for _, member in ipairs({...}) do
@@ -141,6 +145,7 @@ local function listed(items, first, last, scores)
   return flat
 end
 function C.ZRANGE(key, first, last, scores)
+  if first == '-1' then first = math.max(C.ZCARD(key) - 1, 0) end
   return listed(data[key] or {}, first + 1, last == '-1' and math.huge or last + 1, scores)
 end
 function C.ZRANGEBYSCORE(key, low, high, _, offset, count)

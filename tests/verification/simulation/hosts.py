@@ -97,7 +97,7 @@ class _Threads:
     def __init__(self, host):
         self._host = host
 
-    def submit(self, work, announce):
+    def submit(self, work, announce, place):
         assert not announce, "the simulation has no timeout on a plain def step"
         process = self._host.process
         future = process.create_future()

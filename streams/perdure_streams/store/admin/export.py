@@ -33,15 +33,19 @@ _DATA = {
     constants.KEY_RUN: ("run", "string"),
     constants.KEY_FINALIZERS: ("debts", "large_hash"),
     constants.KEY_CHILDREN: ("children", "zset"),
+    constants.KEY_PROJECT: ("project", "string"),
+    constants.KEY_PROJECT_WAITERS: ("waiters", "zset"),
 }
 # Read whole, by `_timers` and `_commands`.
 _SHARED = frozenset({"timers", "outbox"})
 # What an import builds anew, and what belongs to processes.
 _REBUILT = frozenset({"i", "ip", "is", "names", "t", "renewed", "q", "queues", "sent", "received"})
+_REBUILT |= {"w", "wp", "wh", "ws", "projects", "caps", "awaited"}
 _REBUILT |= {"it", "quiet", "moved", "unsealed"}
 _PASSING = frozenset({"meta", "calls", "offers", "workers", "fleet", "relay", "swept"})
 # Pending deletes and restores, which an export carries out first.
 _PASSING |= {"orders", "ordering", "wanted", "d"}
+_PASSING |= {"counts"}  # for the metrics
 _TIMERS_WITH_A_KEY = (constants.TIMER_OF_RUN, constants.TIMER_VALUE, constants.TIMER_DROP_VALUE)
 
 
@@ -171,11 +175,14 @@ async def _commands(store: Exclusive) -> AsyncIterator[list[Record]]:
             yield [
                 Record("letter", _addressee(command), [command])
                 for to, number, command in zip(flat[1::4], flat[2::4], flat[3::4], strict=True)
-                if int(number) > accepted.get((partition, int(to)), 0)
+                if int(number) > accepted.get((partition, int(to)), 0) and _addressee(command)
             ]
 
 
 def _addressee(command: bytes) -> str:
-    """The second part of a command as `commands.encode` stores it."""
-    run: bytes = msgpack.unpackb(command, raw=True)[1]
-    return run.decode()
+    """The second part of a command as `commands.encode` stores it.
+
+    It is empty for a command to a partition, which is about what an import builds anew.
+    """
+    run: bytes | int = msgpack.unpackb(command, raw=True)[1]
+    return "" if isinstance(run, int) else run.decode()

@@ -116,7 +116,9 @@ COLUMNS: dict[str, _Columns] = {
     "entries": (re.compile(rb"0-\d{1,18}"), None, None, _NUMBER, None, None),  # id, k, r, t, h, p
     "snapshot": (None,),
     "children": (_TEXT, _NUMBER),  # a child, when it was adopted
-    "timer": (re.compile(rb"[tdwpxuvV].+", re.DOTALL), _NUMBER),  # the timer, when it is due
+    "timer": (re.compile(rb"[tdwpxuvVjs].+", re.DOTALL), _NUMBER),  # the timer, when it is due
+    "project": (_TEXT,),  # its record; the subject is its name
+    "waiters": (_TEXT, _NUMBER),  # for a project's record to change: a reply address, its version
     "letter": (_TEXT,),  # a command that was on its way to another partition
     "blanked": (_TEXT, _NUMBER),  # the end of a deleted message, its number
     "stub": (_TEXT,),  # what Redis keeps of a moved run
@@ -134,6 +136,7 @@ _SINGLE = frozenset(
         "timer",
         "letter",
         "stub",
+        "project",
         MOVED_RUN,
         MOVED_SNAPSHOT,
         VALUE,
@@ -144,5 +147,6 @@ _REQUIRED: dict[str, dict[str, type]] = {
     "actor": {"inc": str, "top": int, "last": int, "waiting": int},
     "run": {"actor": str, "name": str, "phase": str, "created": int},
     "stub": {"cold": str},
+    "project": {"version": int},
     MOVED_RUN: {"actor": str, "name": str, "phase": str, "created": int, "ended_at": int},
 }

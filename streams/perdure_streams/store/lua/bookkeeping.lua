@@ -10,6 +10,15 @@ end
 
 function effects.changed(actor, commit, position) set(actor, 'changed_at', commit.first + position) end
 
+-- The same for a change that a resume of the run can undo: what its failure has kept, or the undoing.
+function effects.kept(actor, commit, run_id, position)
+  local run = get_run(run_id)
+  local could_resume = (actor.changed_at or 0) <= (run.began or math.huge) or actor.changed_at == run.kept
+  set(actor, 'changed_at', commit.first + position)
+  set(run, 'kept', could_resume and actor.changed_at or nil)
+  run.began = run.began or commit.ended or commit.first - 1
+end
+
 function effects.renew(actor, commit, run_id, position, origin)
   local run = get_run(run_id)
   later.run_finalizers(run)

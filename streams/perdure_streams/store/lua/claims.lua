@@ -6,12 +6,6 @@
 -- The consumer that holds the leases of dead workers until others claim them.
 local ORPHANS = 'orphans'
 
--- One actor's damaged keys must not cost a worker the leases that come with it.
-local function unless_damaged(read, subject)
-  local ok, value = pcall(read, subject)
-  return ok and value
-end
-
 -- Fences the actor of a claimed item for the worker, or drops the item if it is out of date.
 local function take(worker, queue, item, claimed)
   local id, address = item[1], item[2][2]
@@ -26,18 +20,24 @@ local function take(worker, queue, item, claimed)
   end
 end
 
--- Adds addresses and fences to `claimed`, up to `room` of each. A dead worker's actors come first,
--- so that no backlog delays a takeover.
-local function claim(worker, queue, room, claimed)
-  local ready = P .. KEY_READY .. queue
-  if call('XLEN', ready) == 0 then return end
-  for _, orphan in ipairs(call('XPENDING', ready, GROUP, '-', '+', room - #claimed / 2, ORPHANS)) do
-    local item = call('XCLAIM', ready, GROUP, worker, 0, orphan[1])[1]
-    if item then take(worker, queue, item, claimed) end
-  end
-  if #claimed == room * 2 then return end
-  local found = call('XREADGROUP', 'GROUP', GROUP, worker, 'COUNT', room - #claimed / 2, 'STREAMS', ready, '>')
+local function take_unread(worker, queue, count, claimed)
+  if count == 0 then return end
+  local found = call('XREADGROUP', 'GROUP', GROUP, worker, 'COUNT', count, 'STREAMS', P .. KEY_READY .. queue, '>')
   for _, item in ipairs(found and found[1] and found[1][2] or {}) do take(worker, queue, item, claimed) end
+end
+
+-- Adds addresses and fences to `claimed`, up to `room` of each. A dead worker's actors come first,
+-- so that no backlog delays a takeover. Format 1 had no lines, and may have left its own in the stream.
+local function claim(worker, queue, room, claimed, admit_more)
+  local ready = P .. KEY_READY .. queue
+  if call('XLEN', ready) > 0 then
+    for _, orphan in ipairs(call('XPENDING', ready, GROUP, '-', '+', room - #claimed / 2, ORPHANS)) do
+      local item = call('XCLAIM', ready, GROUP, worker, 0, orphan[1])[1]
+      if item then take(worker, queue, item, claimed) end
+    end
+    take_unread(worker, queue, room - #claimed / 2, claimed)
+  end
+  if #claimed < room * 2 then take_unread(worker, queue, admit_more(queue, room - #claimed / 2), claimed) end
 end
 
 -- What `Lease.of` in fleet.py reads, or nothing if the lease is over already.
@@ -60,7 +60,7 @@ function later.hand_off(offer)
   if expiry < NOW or (made or 0) > NOW then return end -- the clock may have gone back
   local counts, claimed = batch.ready.counts, {}
   for _, queue in ipairs(queues) do
-    if counts[queue] then claim(worker, queue, 1, claimed) end
+    if counts[queue] then claim(worker, queue, 1, claimed, admit_arrival) end
     local address, fence = claimed[1], claimed[2]
     if address then
       call('HSET', P .. 'offers', 'open', '', worker, pack({number, address, fence}))
@@ -78,6 +78,7 @@ end
 function effects.decline(actor)
   call('XCLAIM', P .. KEY_READY .. actor.queue, GROUP, ORPHANS, 0, actor.ready)
   set(actor, 'fence', nil)
+  if actor.seat then later.vacate(actor) end
   note_ready(actor.queue, 1)
   batch.contested = true
 end
@@ -89,34 +90,48 @@ end
 
 local function next_due() return call('ZRANGE', P .. 'timers', 0, 0, 'WITHSCORES')[2] end
 
--- Fires the timers that are due, and claims up to `room` actors. The worker's queues follow.
+-- Fires the timers that are due, and claims up to `room` actors from the first `depth` of the worker's
+-- queues, which follow. With `loans`, as in shares.lua, it also claims some that have permits.
 function writes.poll(at, stop)
-  local _, room = unpack(ARGV, at, at + 1)
+  local _, room, depth, loans = unpack(ARGV, at, at + 3)
   room = tonumber(room)
   local due, claimed, queue = tonumber(next_due()), {}, ''
   local lag = due and due <= NOW and NOW - due or -1
   batch.raises_format = true
   if lag >= 0 then later.fire_timers() end
-  for i = at + 2, stop do
+  for i = at + 4, at + 3 + depth do
     if #claimed >= room * 2 then break end
     queue = ARGV[i]
-    claim(SESSION, queue, room, claimed)
+    claim(SESSION, queue, room, claimed, admit)
   end
+  local is_full = room > 0 and #claimed == room * 2
+  if loans ~= '' then
+    local spare, by_project = unpack(unpacked(loans))
+    for i = at + 4, stop do
+      local count = later.admit_permit_holders(ARGV[i], spare, by_project)
+      take_unread(SESSION, ARGV[i], count, claimed)
+      spare = spare - count
+    end
+  end
+  post_commands()
   if claimed[1] then withdraw_offer(SESSION) end
-  return {claimed, lag, queue}
+  return {claimed, lag, is_full and queue or ''}
 end
 
--- Also says whether the worker's offer has been taken, and with which lease.
-function reads.poll(at, _, result)
+-- Also says whether the worker's offer has been taken, and with which lease, and whose work is left.
+function reads.poll(at, stop, result)
   local offer_number = tonumber(ARGV[at])
   local claimed, lag, queue = unpack(result)
-  local leases, handed = {}, nil
+  local leases, waiting, handed = {}, {}, nil
   for i = 1, #claimed, 2 do leases[#leases + 1] = describe_lease(claimed[i], claimed[i + 1], true) end
   local taken = call('HGET', P .. 'offers', SESSION)
   if taken then
     local number, address, fence = unpack(unpacked(taken))
     handed = number == offer_number and {describe_lease(address, fence, true)}
   end
+  for i = at + 4, queue ~= '' and stop or 0 do
+    if ARGV[i] ~= SYSTEM_QUEUE then describe_waiting(ARGV[i], waiting) end
+  end
   if call('XLEN', P .. 'outbox') > 0 then batch.posted = true end
-  return {leases, next_due() or '', lag, queue, handed or 0}
+  return {leases, next_due() or '', lag, queue, waiting, handed or 0}
 end

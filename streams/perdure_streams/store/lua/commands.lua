@@ -1,6 +1,7 @@
 -- Carrying out commands. A command is {op, run id, reply address, ...}; protocol/commands.py makes
 -- them. The function in `ops` takes all that follows the op. It returns a status and perhaps a
--- payload, or nothing if the answer comes when the run ends.
+-- payload, or nothing if the answer comes when the run ends. A command for a project has its name in
+-- place of the run id, and one for a partition its number.
 
 local PARTITION, PARTITIONS = tonumber(partition_text), tonumber(partitions_text)
 local ops = setmetatable({}, ON_DEMAND)
@@ -8,11 +9,11 @@ local ops = setmetatable({}, ON_DEMAND)
 local function is_client(reply) return string.sub(reply, 1, 1) == REPLY_TO_CLIENT end
 
 -- Whether a `send` with these flags also watches its run.
-local function watches(flags) return flags == SEND_WATCH or flags == SEND_EXISTING_WATCH end
+local function watches(flags) return string.sub(flags, -1) == SEND_WATCH end
 
 -- The ops that do something to a run that has finished, which may be in the history store.
 local NEEDS_RECORD = {watch = true, signal = true, cancel = true, resume = true, erase = true, disown = true,
-  charge = true, forewarn = true, once = true}
+  charge = true, forewarn = true, once = true, top_up = true, follow = true, untake = true}
 
 -- A send looks for its run only in Redis, since a run whose id may be sent again leaves a stub. The
 -- exception is a given id of the form that perdure draws, which may be that of a run with no stub.
@@ -63,7 +64,7 @@ local function post_commands()
   for _, command in ipairs(queued) do
     -- An erase or a cancel that comes down from a parent names that parent, each in its own place.
     local op, run_id, _, erased_parent, cancelled_parent = unpack(command)
-    local partition = partition_of(run_id)
+    local partition = type(run_id) == 'number' and run_id or partition_of(run_id)
     local here = partition == PARTITION
     if here and ((op == 'erase' and erased_parent ~= '') or (op == 'cancel' and cancelled_parent ~= '')) then
       cascade_left = cascade_left - 1

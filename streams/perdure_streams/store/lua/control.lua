@@ -12,6 +12,7 @@ function ops.signal(run_id, reply, name, payload)
   local run = get_run(run_id)
   if not run then return REFUSED_MISSING end
   if FINISHED[run.phase] then return REFUSED_FINISHED, run.phase end
+  if run.taker then return later.pass_to_taker('signal', run, reply, name, payload) end
   if batch.full and is_client(reply) then return REFUSED_FULL end
   local actor = get_actor(run.actor)
   -- Its owner is about to end it, having seen every signal so far. A client asks again in a moment.
@@ -26,7 +27,7 @@ function ops.signal(run_id, reply, name, payload)
   return 'ok'
 end
 
-local function mail_head(run, name) return head(format('%d', run.mail or 0), name) end
+local function mail_head(run, name) return head(format('%d', not run.taker and run.mail or 0), name) end
 
 -- Ends a run without its code. Its owner, if it may be executing the run, is fenced out.
 local function abort(actor, run)
@@ -41,7 +42,7 @@ local function abort(actor, run)
   if actor.fence then notify_owner(actor, {'check', actor.address}) end
   finish(actor, run, seq, PHASE_CANCELLED, '')
   -- An actor that stood in line for this run's queue must not go on waiting for a worker of it.
-  local unowned = not current and not actor.active and not actor.fence and run.mail
+  local unowned = not current and not actor.active and not actor.fence and run.mail and not run.taker
   if unowned and (actor.waiting == 0 or run.queue == actor.queue or home_queue(actor.queue)) then
     unqueue(actor)
     set(actor, 'queue', 'default')
@@ -63,7 +64,7 @@ local function belongs(run, parent)
 end
 
 -- `how` is '', 'all' or 'force'. `parent` is given if the cancel comes down from that run.
-function ops.cancel(run_id, _, how, parent)
+function ops.cancel(run_id, reply, how, parent)
   local run = get_run(run_id)
   if not run then return REFUSED_MISSING end
   -- A parent stops its managed children itself, unless it cannot: then `how` is 'all'.
@@ -73,6 +74,7 @@ function ops.cancel(run_id, _, how, parent)
     if parent ~= '' then cancel_children(run, how) end
     return 'ok'
   end
+  if run.taker then return later.pass_to_taker('cancel', run, reply, how, parent) end
   set(run, 'again', nil)
   if run.cancelling and force == '' and run.phase ~= PHASE_PARKED then return 'ok' end
   set(run, 'cancelling', parent ~= '' and 'swept' or 'asked')
@@ -93,7 +95,7 @@ end
 -- Why a finished run cannot carry on from its records, if it cannot.
 local function resume_refusal(actor, run)
   if run.spent then return REFUSED_COMPENSATED end
-  if run.began and (actor.changed_at or 0) > run.began then return REFUSED_STALE end
+  if run.began and (actor.changed_at or 0) > run.began and actor.changed_at ~= run.kept then return REFUSED_STALE end
 end
 
 local function requeue(actor, run, how, keep_delay)
@@ -109,6 +111,8 @@ local function requeue(actor, run, how, keep_delay)
     set(run, field, nil)
   end
   if how == 'fresh' then set(run, 'began', nil) end
+  if run.took and how == 'fresh' then later.give_back(run, 0) end
+  if run.took then later.tell_taken(run) end
 end
 later.requeue = requeue
 
@@ -128,6 +132,7 @@ local function unpark(actor, run, how)
   if how == 'fresh' then
     revoke(actor)
     set(actor, 'active', nil)
+    set(actor, 'listening', nil)
     set(actor, 'waiting', actor.waiting - 1)
     append(actor, ENTRY_END, run.id, mail_head(run, PHASE_CANCELLED), '')
     later.run_finalizers(run)
@@ -139,9 +144,10 @@ local function unpark(actor, run, how)
   return 'ok'
 end
 
-function ops.resume(run_id, _, how)
+function ops.resume(run_id, reply, how)
   local run = get_run(run_id)
   if not run then return REFUSED_MISSING end
+  if run.taker then return later.pass_to_taker('resume', run, reply, how) end
   local actor = get_actor(run.actor)
   if run.phase == PHASE_PARKED then return unpark(actor, run, how) end
   if run.phase ~= PHASE_FAILED and run.phase ~= PHASE_CANCELLED then return REFUSED_UNRESUMABLE, run.phase end

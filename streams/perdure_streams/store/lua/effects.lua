@@ -8,9 +8,26 @@ local function activate(actor, run, phase, note, commit)
   if not run.began and not is_task(actor.address) then set(run, 'began', commit.ended or commit.first - 1) end
 end
 
+-- A run that goes on needs a seat, if its project has a cap or its queue is being shared out. If the cap
+-- has none, the actor goes back into line. Its owner starts no step before it has had this answer.
 function effects.phase(actor, commit, run_id, phase, note)
-  activate(actor, get_run(run_id), phase, note, commit)
+  local run = get_run(run_id)
+  local project = run.project or ''
+  local lacks_seat = actor.fence and actor.seat ~= project
+  if phase ~= PHASE_RUNNING then
+    if actor.seat then later.vacate(actor) end
+  elseif lacks_seat and (actor.counted or actor.seat or settings_of(project).concurrency) then
+    post_commands() -- the last run's seat may be on its way back
+    if not later.take_seat(actor, project) then
+      activate(actor, run, PHASE_WAITING, 'a slot of its project, which is at its cap', commit)
+      return release(actor, commit.seen, '', true, commit.has_permit)
+    end
+  end
+  activate(actor, run, phase, note, commit)
 end
+
+-- One of the active run's steps has been granted a permit, in case the actor goes back into line.
+function effects.has_permit(_, commit) commit.has_permit = true end
 
 function effects.finish(actor, commit, run_id, position, phase, remark)
   local run, seq, entry_at = get_run(run_id), commit.first + position, commit.entries_at + position * ENTRY_WORDS
@@ -41,7 +58,7 @@ function effects.release(actor, commit, queue, again, forget)
   -- The commit's commands go first: an answer that they bring this actor is work to queue it for.
   post_commands()
   if actor.fence ~= commit.fence then return end
-  release(actor, commit.seen, queue, again == '1')
+  release(actor, commit.seen, queue, again == '1', commit.has_permit)
   -- A system actor with nothing to remember leaves nothing behind.
   if forget == '1' and not actor.ready and actor.waiting == 0 then later.drop_actor(actor) end
 end

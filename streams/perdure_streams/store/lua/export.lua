@@ -101,10 +101,8 @@ local function restore_actor(address, actor)
   if actor.needed and is_task(address) then call('SADD', P .. 'renewed', address) end
   set(actor, 'followed', nil)
   set(actor, 'fence', nil)
-  if actor.ready then
-    set(actor, 'ready', nil)
-    enqueue(actor)
-  end
+  actor.seat, actor.seated_at, actor.capped, actor.counted = nil, nil, nil, nil
+  if actor.ready then join_line(actor, actor.line or '', actor.rank or RANK_WOKEN) end
 end
 
 function restore.actor(address, at) restore_actor(address, unpacked(ARGV[at])) end
@@ -187,6 +185,16 @@ function restore.children(id, at, stop)
     local child, adopted = unpack(ARGV, i, i + 1)
     call('ZADD', P .. KEY_CHILDREN .. id, adopted, child)
   end
+end
+
+function restore.project(name, at)
+  call('SET', P .. KEY_PROJECT .. name, ARGV[at])
+  local project = unpacked(ARGV[at])
+  if project.weight then later.spread_settings(name, project) end
+end
+
+function restore.waiters(name, at, stop)
+  for i = at, stop, 2 do later.add_waiter(name, unpack(ARGV, i, i + 1)) end
 end
 
 function restore.timer(_, at, stop)

@@ -1,28 +1,24 @@
--- Ready streams. An actor with work has exactly one entry in one of them, and that entry, while it
--- is pending, is its owner's lease. The fence is what makes the lease safe.
-
-local GROUP = 'workers'
+-- Ready streams. An actor with work is in a line, or has exactly one entry in one of these streams.
+-- That entry, while it is pending, is its owner's lease. The fence is what makes the lease safe.
 
 -- A larger payload is left out of a notification: subscribers' buffers are small.
 local NOTIFICATION_BYTES = 16384
 
--- Counts actors that have become ready. `batch.ready` lists their queues, and `counts` them.
-local function note_ready(queue, count)
-  local ready = batch.ready or {counts = {}}
-  batch.ready = ready
-  if not ready.counts[queue] then
-    ready[#ready + 1] = queue
-    if call('SADD', P .. 'queues', queue) == 1 then
-      redis.pcall('XGROUP', 'CREATE', P .. KEY_READY .. queue, GROUP, '0', 'MKSTREAM')
-    end
-  end
-  ready.counts[queue] = (ready.counts[queue] or 0) + count
+local NO_RUN = {}
+
+-- One actor's damaged keys must not cost a worker the leases that come with it.
+local function unless_damaged(read, subject)
+  local ok, value = pcall(read, subject)
+  return ok and value
 end
 
-local function enqueue(actor)
+-- An actor stands in line for its active run, or else for the last that it was sent.
+local function enqueue(actor, has_permit)
   if actor.ready then return end
-  note_ready(actor.queue, 1)
-  set(actor, 'ready', call('XADD', P .. KEY_READY .. actor.queue, '*', 'a', actor.address))
+  local id = actor.active or actor.latest or is_task(actor.address) and string.sub(actor.address, 2)
+  local run = id and unless_damaged(get_run, id) or NO_RUN
+  local rank = has_permit and RANK_PERMIT or actor.active and RANK_WOKEN or run.parent and RANK_CHILD or RANK_ROOT
+  join_line(actor, run.project or '', rank - RANKS * (run.priority or 0))
 end
 
 -- An actor whose code its worker lacked rests in a queue that only workers with that code serve,
@@ -32,7 +28,10 @@ local function home_queue(queue) return string.match(queue, '^(.*)%z[^%z]+%z%d+$
 local function unqueue(actor)
   if not actor.ready then return end
   local key = P .. KEY_READY .. actor.queue
-  if actor.fence then
+  if actor.seat then later.vacate(actor) end
+  if actor.rank then
+    leave_line(actor)
+  elseif actor.fence then
     gather('XACK', key, actor.ready, nil, GROUP)
     gather('XDEL', key, actor.ready)
   else -- a claim later in this batch must not find it
@@ -40,7 +39,8 @@ local function unqueue(actor)
     call('XDEL', key, actor.ready)
   end
   set(actor, 'ready', nil)
-  actor.fence, actor.queue = nil, home_queue(actor.queue) or actor.queue
+  actor.fence, actor.line, actor.counted = nil, nil, nil
+  actor.queue = home_queue(actor.queue) or actor.queue
 end
 
 local function notify_owner(actor, item) notify(CHANNEL_PROCESS .. string.match(actor.fence, '^[^ ]*'), item) end
@@ -52,11 +52,12 @@ local function head(key, name)
 end
 
 -- Appends an entry for the owner to act on, and sees to it that there is an owner.
-local function deliver(actor, kind, run, entry_head, payload)
+local function deliver(actor, kind, run, entry_head, payload, is_permit)
   local seq = append(actor, kind, run, entry_head, payload)
   if kind == ENTRY_MESSAGE or kind == ENTRY_RESUME then
     -- It waits in the mailbox. The reply to the commit that ends the active run will include it.
-    if actor.active then return seq end
+    if actor.active and (not actor.listening or actor.parked) then return seq end
+    if actor.active then actor.news = seq end
   elseif actor.parked and not actor.fence then
     return seq
   else
@@ -65,7 +66,7 @@ local function deliver(actor, kind, run, entry_head, payload)
   if not actor.fence then
     -- An actor that moved with an empty mailbox has no queue, and may have a delayed run.
     actor.queue = actor.queue or get_run(run).queue or 'default'
-    enqueue(actor)
+    enqueue(actor, is_permit)
   elseif #payload + #entry_head < NOTIFICATION_BYTES then
     notify_owner(actor, {'entry', actor.address, actor.inc, seq, kind, run, NOW, entry_head, payload})
   else
@@ -74,27 +75,19 @@ local function deliver(actor, kind, run, entry_head, payload)
   return seq
 end
 
--- Moves the actor to a side queue that workers serve first, since others wait for its permit.
-local function prefer_for_permit(actor)
-  if not home_queue(actor.queue) then set(actor, 'queue', actor.queue .. '\0a permit\0' .. '0') end
-end
-
--- Delivers the permit that a step's attempt waits for at a limit.
+-- Delivers the permit that a step's attempt waits for at a limit. Others wait for that permit, so the
+-- actor goes to the front of its line.
 function later.deliver_permit(actor, run, entry_head, payload)
-  if not actor.fence and not actor.parked and not home_queue(actor.queue) then
-    unqueue(actor)
-    prefer_for_permit(actor)
-  end
-  set(actor, 'permit', deliver(actor, ENTRY_REPLY, run, entry_head, payload))
+  if actor.rank and not actor.parked and not home_queue(actor.queue) then unqueue(actor) end
+  set(actor, 'permit', deliver(actor, ENTRY_REPLY, run, entry_head, payload, true))
 end
 
 -- Ends a lease, and queues the actor anew if it has work left or the owner asks for that (`again`).
-local function release(actor, seen, queue, again)
+local function release(actor, seen, queue, again, has_permit)
   unqueue(actor)
   if queue ~= '' then set(actor, 'queue', queue) end
   if again or (actor.news or 0) > seen or (actor.waiting > 0 and not actor.active) then
-    if (actor.permit or 0) > seen then prefer_for_permit(actor) end
-    enqueue(actor)
+    enqueue(actor, has_permit or (actor.permit or 0) > seen)
     -- An actor that its owner gave up goes to the first worker that polls, and not to an open offer.
     batch.contested = batch.contested or again
   end
@@ -103,8 +96,11 @@ end
 -- Ends a batch in which actors became ready: hands one to an idle worker, and announces the rest.
 function later.announce()
   local offer = not batch.contested and call('HGET', P .. 'offers', 'open')
-  if offer and offer ~= '' then later.hand_off(unpacked(offer)) end
+  if offer and offer ~= '' then pcall(later.hand_off, unpacked(offer)) end -- if it fails, polls still find them
+  later.post_commands()
+  line_up()
   for _, queue in ipairs(batch.ready) do
-    if batch.ready.counts[queue] > 0 then notify('work', {'ready', queue}) end
+    local waiting = batch.ready.waiting[queue]
+    if batch.ready.counts[queue] > 0 then notify('work', {'ready', queue, unpack(waiting or NO_RUN)}) end
   end
 end

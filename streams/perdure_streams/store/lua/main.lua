@@ -94,7 +94,10 @@ local function finish_writing()
       call('HDEL', KEYS[1], 'id')
       batch.wrote = true
     end
-    if batch.ready then pcall(later.announce) end -- if it fails, polls still find them
+    if batch.commands then later.post_commands() end
+    if batch.ready then later.announce() end
+    if batch.shares then later.save_shares() end
+    if batch.caps then later.save_caps() end
     save_records()
     for i = 1, #final_calls do call(unpack(final_calls[i])) end
     for i = 1, #channels do publish(channels[i], pack(notifications[channels[i]])) end

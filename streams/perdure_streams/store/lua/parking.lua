@@ -3,6 +3,7 @@
 local function park(actor, run, reason, commit)
   activate(actor, run, PHASE_PARKED, reason, commit)
   set(actor, 'parked', '1')
+  if actor.seat then later.vacate(actor) end
   tell_clients(run, PHASE_PARKED, reason)
   free_permits(actor, run)
 end

@@ -4,8 +4,6 @@
 -- character of a field gives its kind, and protocol/constants.py lists the kinds. A run that has the
 -- hash is marked `owes`.
 
-local function is_task(address) return string.sub(address, 1, 1) == TASK_PREFIX end
-
 local function unique()
   batch.serial = batch.serial + 1
   return batch.serial
@@ -30,7 +28,7 @@ local function answer(reply, status, payload)
 end
 
 local function answer_watcher(run, reply, phase, payload)
-  if #payload == REFERENCE_BYTES then later.lend(run, reply, payload) end
+  if #payload == REFERENCE_BYTES then later.lend(run, string.match(reply, REPLY_RUN_PATTERN), payload) end
   answer(reply, phase, payload)
 end
 
@@ -44,11 +42,13 @@ end
 local SYSTEM_RESULT_MS = 60000
 
 local function finish(actor, run, seq, phase, payload)
-  if run.mail then set(actor, 'waiting', actor.waiting - 1) end
+  if run.mail and not run.taker then set(actor, 'waiting', actor.waiting - 1) end
+  if actor.waiting == 0 then actor.latest = nil end
   if actor.active == run.id then
     set(actor, 'active', nil)
-    actor.parked, actor.seen = nil, nil
+    actor.parked, actor.seen, actor.listening = nil, nil, nil
   end
+  if actor.seat and not actor.active then later.vacate(actor) end
   set(run, 'note', nil)
   if run.held_in then later.pass_on_usage(run) end
   -- `again` means that the run was asked to restart while it was still cleaning up after a cancel.
@@ -63,6 +63,7 @@ local function finish(actor, run, seq, phase, payload)
     answer_watcher(run, run.watcher, phase, payload)
     run.watcher = nil
   end
+  if run.took then later.tell_taken(run) end
   if run.owes then later.run_finalizers(run, phase, payload) end
   if not run.inner then return end
   if not awaited then return later.drop_run(run) end

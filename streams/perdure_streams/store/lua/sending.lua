@@ -5,6 +5,7 @@ local function watch(run, reply, revive)
   local revivable = revive == REVIVE_ANY or revive == REVIVE_AFRESH
     or (revive == REVIVE_SWEPT and run.cancelling == 'swept')
   if FINISHED[run.phase] then
+    if revivable and run.taker and run.phase ~= PHASE_DONE then return later.pass_to_taker('watch', run, reply, revive) end
     local actor = revivable and run.phase ~= PHASE_DONE and run.ended and get_actor(run.actor)
     if not (actor and later.revive(actor, run, true)) then
       if is_client(reply) then return 'ok' end
@@ -30,6 +31,7 @@ end
 local function post_mail(actor, run, kind, mail_head, payload)
   if actor.waiting == 0 and not actor.ready then actor.queue = run.queue or 'default' end
   actor.waiting = actor.waiting + 1
+  if not run.inner and not is_task(actor.address) then actor.latest = run.id end
   set(run, 'mail', deliver(actor, kind, run.id, mail_head, payload))
 end
 
@@ -64,7 +66,7 @@ function ops.send(run_id, reply, address, message_head, payload, name, digest, q
   if run then
     if run.name ~= name or run.actor ~= address then return REFUSED_TAKEN, run.name end
     if (run.digest or '') ~= digest and not string.find(flags, SEND_EXISTING) then return REFUSED_CONFLICT end
-    if revive == REVIVE_AFRESH and run.phase ~= PHASE_DONE then
+    if revive == REVIVE_AFRESH and run.phase ~= PHASE_DONE and not run.taker then
       if run.ended then
         later.requeue(get_actor(run.actor), run, 'fresh')
       elseif run.cancelling then
@@ -77,6 +79,10 @@ function ops.send(run_id, reply, address, message_head, payload, name, digest, q
     -- A command that nobody waits for must not be refused: it may be what frees a lock.
     if actor and actor.waiting >= WAITING_MESSAGES and reply ~= '' then return REFUSED_CROWDED end
     if batch.full and is_client(reply) then return REFUSED_FULL end
+    if actor and actor.waiting > 0 and flags ~= SEND_WATCH then
+      if string.find(flags, SEND_REJECT) then return later.reject() end
+      if string.find(flags, SEND_INTERRUPT) then later.interrupt(actor) end
+    end
     actor = actor or new_actor(address)
     run = new_run(actor, run_id, name, digest, queue, ...)
     if tonumber(delay_ms) > 0 then
@@ -111,7 +117,7 @@ function ops.reply(run_id, _, reply, status, payload)
   local actor = run and not FINISHED[run.phase] and run.mail == tonumber(mail) and get_actor(run.actor)
   if not actor or actor.inc ~= inc then return 'ok' end
   local awaited = run.owes and call('HDEL', P .. KEY_FINALIZERS .. run.id, FINALIZER_AWAITED .. key) > 0
-  if string.find(key, '/', 1, true) then -- only a request for a permit has such a key
+  if string.find(key, '/', 1, true) and status ~= ANSWER_CHANGED then -- a step's attempt has asked for a permit
     later.deliver_permit(actor, run.id, head(key, status), payload)
   elseif awaited or status ~= REFUSED_DEADLOCK then
     deliver(actor, ENTRY_REPLY, run.id, head(key, status), payload)

@@ -17,9 +17,21 @@ local function add_usage(run, scope, sign, input_tokens, output_tokens, cost)
 end
 
 -- For a `deep` run, the commit has also posted a `forewarn` to the owner of each of its ceilings.
-function effects.charge(_, _, run_id, input_tokens, output_tokens, cost, deep)
-  add_usage(get_run(run_id), 'own', 1, input_tokens, output_tokens, cost)
+-- `day` is the date in its project's time zone.
+function effects.charge(_, _, run_id, input_tokens, output_tokens, cost, deep, day)
+  local run = get_run(run_id)
+  add_usage(run, 'own', 1, input_tokens, output_tokens, cost)
+  if run.project then post({'spend', run.project, '', day, input_tokens, output_tokens, cost}) end
   post({'charge', run_id, '', input_tokens, output_tokens, cost, deep == '1' and 0 or nil})
+end
+
+-- Raises the run's own ceiling.
+function ops.top_up(run_id, _, tokens, cost)
+  local run = get_run(run_id)
+  if not run then return REFUSED_MISSING end
+  set(run, 'extra_tokens', (run.extra_tokens or 0) + tokens)
+  set(run, 'extra_cost', (run.extra_cost or 0) + cost)
+  return 'ok'
 end
 
 function ops.forewarn(run_id, _, input_tokens, output_tokens, cost)

@@ -71,8 +71,8 @@ end
 
 -- A run's outcome is going to another run, which must be able to read it after this one has gone.
 -- The order that releases this one's values then hands the value over.
-function later.lend(run, reply, payload)
-  local id, borrower = value_id(payload), string.match(reply, REPLY_RUN_PATTERN)
+function later.lend(run, borrower, payload)
+  local id = value_id(payload)
   if not (id and borrower) then return end
   local loans = run.lent and unpacked(run.lent) or {}
   loans[#loans + 1] = {id, borrower}

@@ -23,6 +23,7 @@ end
 local function orphan(actor, worker, crashed)
   set(actor, 'fence', nil)
   set(actor, 'seen', nil)
+  if actor.seat then later.vacate(actor) end
   local run = actor.active and get_run(actor.active)
   if run and crashed and not run.inner then append(actor, ENTRY_TAKEOVER, run.id, head('', worker), '') end
   free_permits(actor, run)

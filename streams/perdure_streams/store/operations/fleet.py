@@ -2,8 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+import msgpack
 
 from perdure_streams.store.store import Store
 
@@ -29,28 +31,58 @@ class Lease(NamedTuple):
         return cls(address.decode(), fence, active.decode(), *rest)
 
 
+class Waiting(NamedTuple):
+    """Whose work waits for a worker."""
+
+    #: Empty for runs with no project, and None for several projects.
+    project: str | None
+    priority: int  # the highest
+
+    @classmethod
+    def of(cls, words: list[Any]) -> "Waiting | None":
+        return cls(None if words[0] == 0 else words[0].decode(), words[1]) if words else None
+
+    def beside(self, other: "Waiting") -> "Waiting":
+        project = self.project if self.project == other.project else None
+        return Waiting(project, max(self.priority, other.priority))
+
+
 class Polled(NamedTuple):
     """The reply to a poll."""
 
     leases: list[Lease]
     next_timer: int | None = None
     timer_lag: int | None = None  # milliseconds, if a timer was fired
-    queue: bytes = b""  # the last that was looked at
+    #: The queue that filled the room, if one did, and whose work is left there and in the others.
+    queue: bytes = b""
+    waiting: Waiting | None = None
     #: If the worker's offer has been taken: the lease, unless that is over already.
     handed: list[Lease] | None = None
 
 
 async def poll(
-    store: Store, partition: int, offer: int, room: int, queues: Sequence[str]
+    store: Store,
+    partition: int,
+    offer: int,
+    room: int,
+    queues: Sequence[str],
+    depth: int,
+    lenders: Mapping[str, int] | None = None,
 ) -> Polled:
-    """Fire the timers that are due, claim up to `room` actors, and ask after an offer."""
-    reply = await store.request(partition, "poll", offer, room, *queues, patient=True)
-    claimed, due, lag, queue, handed = reply
+    """Fire the timers that are due, claim up to `room` actors, and ask after an offer.
+
+    They come from the first `depth` queues. `lenders` counts, by project, the steps that wait in
+    their slots for a permit. So many more actors that have been granted one are claimed.
+    """
+    lent = msgpack.packb([sum(lenders.values()), lenders]) if lenders else b""
+    reply = await store.request(partition, "poll", offer, room, depth, lent, *queues, patient=True)
+    claimed, due, lag, queue, waiting, handed = reply
     return Polled(
         [*map(Lease.of, claimed)],
         int(float(due)) if due else None,
         lag if lag >= 0 else None,
         queue,
+        Waiting.of(waiting),
         None if handed == 0 else [*map(Lease.of, handed)],
     )
 

@@ -95,6 +95,12 @@ class RunRecord:
     deferred: str | None = None
     once: str = ""
     holds: str = ""
+    priority: str = "0"
+    #: The run that has taken it, and whose outcome it shares.
+    taker: str | None = None
+    #: What its ceiling has been raised by. The cost is in billionths.
+    extra_tokens: int = 0
+    extra_cost: int = 0
     #: Numbers of entries, and 0 for those that it does not have.
     origin: int = 0
     mail: int = 0

@@ -1,6 +1,7 @@
 """Typed stubs of the operations that monitoring reads the server with."""
 
 import asyncio
+from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 from perdure_streams.history.rows import Mark
@@ -19,6 +20,7 @@ class Backlog(NamedTuple):
 
     actors: int  # that have work and no worker
     age: int  # of the oldest, in milliseconds
+    capped: int = 0  # more actors, which wait because their projects are at their caps
 
 
 class Pending(NamedTuple):
@@ -27,6 +29,11 @@ class Pending(NamedTuple):
     queues: dict[str, Backlog]
     timers: int
     overdue: int  # how late the earliest timer is, in milliseconds
+    #: The projects whose records steps wait to change, and those steps.
+    awaited_projects: int
+    postponed: int
+    #: How many messages have ever been `taken` or `rejected`, or have `interrupted` a run.
+    follow_ups: Counter[str]
 
 
 class Memory(NamedTuple):
@@ -75,14 +82,21 @@ async def ask_history(store: Store) -> str:
 async def pending(store: Store) -> Pending:
     """What is there for workers to take, over all partitions."""
     queues: dict[str, Backlog] = {}
-    timers = overdue = 0
+    timers = overdue = projects = postponed = 0
+    follow_ups = Counter(taken=0, rejected=0, interrupted=0)
     requests = (store.request(partition, "stats") for partition in range(store.partitions))
-    for rows, armed, late in await asyncio.gather(*requests):
+    for rows, armed, late, awaited, waiters, counts in await asyncio.gather(*requests):
         timers, overdue = timers + armed, max(overdue, late)
-        for queue, actors, age in rows:
+        projects, postponed = projects + awaited, postponed + waiters
+        follow_ups.update(
+            dict(zip(map(bytes.decode, counts[::2]), map(int, counts[1::2]), strict=True))
+        )
+        for queue, actors, age, capped in rows:
             before = queues.get(queue.decode(), Backlog(0, 0))
-            queues[queue.decode()] = Backlog(before.actors + actors, max(before.age, age))
-    return Pending(queues, timers, overdue)
+            queues[queue.decode()] = Backlog(
+                before.actors + actors, max(before.age, age), before.capped + capped
+            )
+    return Pending(queues, timers, overdue, projects, postponed, follow_ups)
 
 
 async def memory(store: Store) -> dict[str, Memory]:
