@@ -1,0 +1,14 @@
+import pytest
+
+from tests.actors.conftest import hasty  # noqa: F401
+
+
+@pytest.fixture
+def one_partition(monkeypatch):
+    """For a test of an exact order, which holds within a partition."""
+    monkeypatch.setenv("PERDURE_PARTITIONS", "1")
+
+
+@pytest.fixture(params=[1, 4])
+def partitions(request, monkeypatch):
+    monkeypatch.setenv("PERDURE_PARTITIONS", str(request.param))
