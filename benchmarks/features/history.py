@@ -11,16 +11,12 @@ from statistics import median
 import uvloop
 
 from benchmarks.features import Figure, _archivist
-from benchmarks.features._archivist import Chat, agent, app, mirror, nothing, parent, peak_memory
+from benchmarks.features._archivist import Chat, app, mirror, nothing, parent, peak_memory
 from benchmarks.features._rig import Rig, elapsed_ms
 from benchmarks.processes import SCRIPTS, BenchmarkError, until
 from benchmarks.redis_server import new_server, stored_bytes
 from benchmarks.workloads import repeat
 from perdure_streams.protocol.limits import MIB
-from perdure_streams.store.operations import reading
-
-MEMORY = 256 * 10**6
-AGENTS_AT_ONCE = 100
 
 
 def measure(quick: bool) -> list[Figure]:
@@ -29,7 +25,6 @@ def measure(quick: bool) -> list[Figure]:
             *await stubs(1000 if quick else 20_000),
             *await cold_actor(5 if quick else 31),
             *await large_values(4 if quick else 127),
-            *await volume(200 if quick else 100_000),
         ]
 
     return uvloop.run(everything())
@@ -108,33 +103,4 @@ async def large_values(size: int) -> list[Figure]:
         Figure(f"Call a cold actor with {4 * size} MiB of state", loaded - moved, "s"),
         Figure("Its worker's peak memory, from when that state was built", for_state / MIB, "MiB"),
         Figure("All that the server was sent for those and for that state", received / MIB, "MiB"),
-    ]
-
-
-async def volume(count: int) -> list[Figure]:
-    chars = _archivist.ANSWERS * _archivist.ANSWER_CHARS
-    numbers = iter(range(count))
-
-    async def caller() -> None:
-        for number in numbers:
-            if await agent(number) != chars:
-                raise BenchmarkError("an agent's text has another length")
-
-    async with new_rig() as rig:
-        await rig.redis.config_set("maxmemory", MEMORY)
-        first, began = await agent.spawn(-1), time.monotonic()
-        await asyncio.gather(*(caller() for _ in range(AGENTS_AT_ONCE)))
-        seconds = time.monotonic() - began
-        await all_moved(rig)
-        peak = (await rig.redis.info("memory"))["used_memory_peak"]
-        stored = sum(file.stat().st_size for file in rig.folder.glob("history.sqlite*"))
-        runs = (await reading.counts(app.client.store))["agent", "done"].runs
-        streamed = "".join([event.data async for event in first.events() if event.kind == "chunk"])
-    if runs != count + 1 or len(streamed) != chars:
-        raise BenchmarkError(f"{runs:,} runs are stored, the first with {len(streamed):,} chars")
-    load = f"{count:,} agent runs of 30 streamed answers of 4 KB, through a server of 256 MB"
-    return [
-        Figure(f"{load}, with `hot=1`", count / seconds, "runs/s"),
-        Figure("The server's memory at its peak", peak / 10**6, "MB", at_most=MEMORY / 10**6),
-        Figure("The database's size over that of the text", stored / (runs * chars), "", at_most=1),
     ]

@@ -147,6 +147,7 @@ class DryRun:
         replay = execution.replay
         if replay.divergence is not None:
             return Outcome(divergence=replay.divergence)
+        waits: list[Entry] | None
         if added or replay.has_gone_further():
             waits = None
         elif execution.done or replay.working or commit.entries:
