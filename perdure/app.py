@@ -18,12 +18,13 @@ from perdure.approvals.client import Approvals
 from perdure.approvals.moot import drop_moot_decisions
 from perdure.blocking import BlockingClient
 from perdure.connections import Connections, wanted_partitions
-from perdure.declarations import Declarations
+from perdure.declarations import Declarations, checked_schedule
 from perdure.integrations.common.unadapted import refuse_unadapted_runs
 from perdure.ops.metrics.fleet import Reporter
 from perdure.ops.metrics.sharing import Processes
 from perdure.projects import Projects
 from perdure.retention import moving, retaining
+from perdure.schedules import Schedules
 from perdure_actors.api.actor import Actor, actor_type, declare_actor
 from perdure_actors.api.resources import Resource
 from perdure_actors.api.run import Run
@@ -112,7 +113,9 @@ class App:
         self.sanitizer = Sanitizer(secret_keys, secret_patterns)
         self.registry.propagation = Propagation(propagate)
         self.processes = Processes(name)
-        self.reporter = Reporter(lambda: self.approvals.count(), lambda: self.hot)
+        self.reporter = Reporter(
+            lambda: self.approvals.count(), lambda: self._schedules.count(), lambda: self.hot
+        )
         self.registry.after_delete.append(lambda: drop_moot_decisions(Reader.of(self.registry)))
         if not isinstance(middleware, list | tuple):
             raise ConfigError(
@@ -121,6 +124,7 @@ class App:
         for each in (Budgets(), self.processes.meter, *middleware):
             self.registry.use(each)
         self._declarations, self._blocking = Declarations(self.registry), BlockingClient(self)
+        self._schedules = Schedules(self.registry, self._declarations)
         self._connections = Connections(self.registry, lambda: self.open_client())
         self._traced = False
         #: Entered, in order, once each worker is running, and left before it drains.
@@ -183,7 +187,8 @@ class App:
         catch_up: CatchUp = "latest",
     ) -> None:
         """Start one run of a task or handler at each tick, however many workers there are."""
-        self._declarations.schedule(call, cron, args, id, tz, overlap, catch_up)
+        schedule = checked_schedule(self.registry, call, cron, args, tz, overlap, catch_up)
+        self._declarations.schedule(id, schedule)
 
     def service(
         self, task: Task[..., Any], /, *args: Any, id: str | None = None, version: object = ""
@@ -327,11 +332,6 @@ class App:
             raise ConfigError(f"{kind.name} is an actor of another app than {self.name}.")
         return actor_address(kind.name, check_key(f"The key of a {kind.name}", key))
 
-    async def schedules(self) -> list[ScheduleInfo]:
-        """The schedules in force, as workers have declared them. It needs no worker."""
-        schedules = (await self.state(Scheduler, KEY)).schedules
-        return [state.info() for _, state in sorted(schedules.items()) if not state.dormant]
-
     async def services(self) -> list[ServiceInfo]:
         """The services that workers have declared, each with the id of its current run."""
         services = (await self.state(Scheduler, KEY)).services
@@ -344,6 +344,49 @@ class App:
     @cached_property
     def projects(self) -> Projects:
         return Projects(self.registry)
+
+    # Schedules. None of this needs a worker, and in a handler it is recorded.
+
+    async def schedules(
+        self, project: str | None = None, *, after: str = "", limit: int | None = None
+    ) -> list[ScheduleInfo]:
+        """Those in force, declared or set, by id. The next page is `after` the last id."""
+        declared = (await self.state(Scheduler, KEY)).schedules
+        in_force = [state.info() for _, state in sorted(declared.items()) if not state.dormant]
+        return await self._schedules.page(in_force, project, after, limit)
+
+    async def set_schedule(
+        self,
+        id: str,
+        call: Startable[..., Any],
+        cron: str,
+        args: Sequence[Any] = (),
+        tz: str | ZoneInfo = "UTC",
+        overlap: Overlap = "skip",
+        catch_up: CatchUp = "latest",
+    ) -> None:
+        """Make or change a schedule that deploys leave alone.
+
+        It belongs to the call's project, or else to that of the run that sets it.
+        """
+        schedule = checked_schedule(self.registry, call, cron, args, tz, overlap, catch_up)
+        await self._schedules.set(id, schedule)
+
+    async def pause_schedule(self, id: str) -> None:
+        """Drop its ticks from now on, and those that wait. Runs that it has started carry on."""
+        await self._schedules.change("pause", id)
+
+    async def resume_schedule(self, id: str) -> None:
+        """Have it tick again, from now on."""
+        await self._schedules.change("resume", id)
+
+    async def trigger_schedule(self, id: str) -> Run[Any] | None:
+        """Tick now, even if it is paused. Gives None if `overlap` drops the tick or has it wait."""
+        return await self._schedules.trigger(id)
+
+    async def delete_schedule(self, id: str) -> bool:
+        """Erase it with its arguments, and say whether there was one. Its runs stay."""
+        return bool(await self._schedules.change("delete", id))
 
     # Approvals and events.
 

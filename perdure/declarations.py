@@ -39,34 +39,44 @@ class Announcer(Protocol):
         """Run this in the background until the connection closes."""
 
 
+def check_id(what: str, id: str) -> str:
+    if len((id := check_key(f"The id of a {what}", id)).encode()) > ID_BYTES:
+        raise ConfigError(f"Keep the id of a {what} to {ID_BYTES:,} bytes.")
+    return id
+
+
+def checked_schedule(
+    registry: Registry,
+    call: Startable[..., Any],
+    cron: str,
+    args: Sequence[Any],
+    tz: str | ZoneInfo,
+    overlap: Overlap,
+    catch_up: CatchUp,
+) -> Schedule:
+    if not isinstance(args, tuple | list):
+        raise ConfigError(f"args is a {type(args).__name__}. Give a tuple, like args=(value,).")
+    stored = StoredCall.of(call, args, registry)
+    zone = str(tz) if isinstance(tz, ZoneInfo) else tz
+    Cron(cron, zone)
+    check_choice("A schedule's overlap", overlap, Overlap)
+    check_choice("A schedule's catch_up", catch_up, CatchUp)
+    return Schedule(call=stored, cron=cron, tz=zone, overlap=overlap, catch_up=catch_up)
+
+
 class Declarations:
     """Builds the app's manifest, which each worker sends to the scheduler."""
 
     def __init__(self, registry: Registry) -> None:
         self.name, self.registry, self._manifest = registry.name, registry, Manifest()
 
-    def schedule(
-        self,
-        call: Startable[..., Any],
-        cron: str,
-        args: Sequence[Any],
-        id: str | None,
-        tz: str | ZoneInfo,
-        overlap: Overlap,
-        catch_up: CatchUp,
-    ) -> None:
-        if not isinstance(args, tuple | list):
-            raise ConfigError(f"args is a {type(args).__name__}. Give a tuple, like args=(value,).")
-        stored = StoredCall.of(call, args, self.registry)
-        zone = str(tz) if isinstance(tz, ZoneInfo) else tz
-        Cron(cron, zone)
-        check_choice("A schedule's overlap", overlap, Overlap)
-        check_choice("A schedule's catch_up", catch_up, CatchUp)
+    def schedule(self, id: str | None, schedule: Schedule) -> None:
         if id is None:
-            id = stored.name + "".join((stored.address or "").partition("/")[1:])
-        self._manifest.schedules[self._new_id("schedule", id, self._manifest.schedules)] = Schedule(
-            call=stored, cron=cron, tz=zone, overlap=overlap, catch_up=catch_up
-        )
+            id = schedule.call.name + "".join((schedule.call.address or "").partition("/")[1:])
+        self._manifest.schedules[self._new_id("schedule", id, self._manifest.schedules)] = schedule
+
+    def has_schedule(self, id: str) -> bool:
+        return id in self._manifest.schedules
 
     def service(
         self, task: Task[..., Any], args: Sequence[Any], id: str | None, version: object
@@ -79,9 +89,7 @@ class Declarations:
         self._manifest.services[id] = Service(call=stored, version=stamp)
 
     def _new_id(self, what: str, id: str, taken: dict[str, Any]) -> str:
-        if len(check_key(f"The id of a {what}", id).encode()) > ID_BYTES:
-            raise ConfigError(f"Keep the id of a {what} to {ID_BYTES:,} bytes.")
-        if id in taken:
+        if check_id(what, id) in taken:
             raise ConfigError(f"The app {self.name} already has a {what} {id}. Give this one id=.")
         if self.registry.connected:
             raise ConfigError(
@@ -90,13 +98,27 @@ class Declarations:
             )
         return id
 
+    async def _without_collisions(self, source: Reader, worker: Announcer) -> Manifest:
+        """A schedule that was made at run time keeps its id, and must not stop a deploy either."""
+        declared, schedules = self._manifest.schedules, {}
+        made = await asyncio.gather(*map(source.reminders.read, declared))
+        for (id, schedule), other in zip(declared.items(), made, strict=True):
+            name = id if other.state is None else f"{id} (declared)"
+            if name != id:
+                worker.complain(
+                    f"The code declares the schedule {id!r}, and one that was made at run time has "
+                    f"that id. Both run, the declared one as {name!r}. Delete one, or change an id."
+                )
+            schedules[name] = schedule
+        return Manifest(schedules=schedules, services=self._manifest.services)
+
     @asynccontextmanager
     async def announced(self, source: Reader, worker: Announcer) -> AsyncIterator[None]:
-        manifest = self._manifest
-        digest = source.vault.digest(Codec.of(Manifest).dump(manifest, "the schedules")).hex()
         target = Scheduler.ref(KEY).declare.target
 
         async def declare() -> None:
+            manifest = await self._without_collisions(source, worker)
+            digest = source.vault.digest(Codec.of(Manifest).dump(manifest, "the schedules")).hex()
             await source.send(target, worker.session, digest, manifest)
 
         async def repeat() -> None:
@@ -107,7 +129,7 @@ class Declarations:
 
         # That a worker declares nothing matters only if another has declared something.
         address = target.address or ""
-        if manifest != Manifest() or await source.state(address):
+        if self._manifest != Manifest() or await source.state(address):
             try:
                 await declare()
             except PerdureError as error:  # with memory full, a worker must still start

@@ -16,6 +16,7 @@ from perdure.approvals.types import (
     ScopeRefused,
 )
 from perdure.projects import Project
+from perdure.projects.erasing import Erased
 from perdure_actors.public import *  # noqa: F403
 from perdure_supervisor import *  # noqa: F403
 
@@ -26,6 +27,7 @@ __all__ = [
     "ApprovalRequest",
     "BudgetExceeded",
     "Denied",
+    "Erased",
     "Grant",
     "Project",
     "ScopeRefused",

@@ -55,6 +55,10 @@ class NonRetryable(PerdureError):
     __stored_name__ = "Incurable"
 
 
+class ProjectErasing(NonRetryable):
+    """The project is being erased, and takes no new work until that has ended."""
+
+
 class RetryAfter(Exception):
     """Raised by a step to have it tried again after this long."""
 

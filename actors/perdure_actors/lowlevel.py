@@ -5,11 +5,14 @@ from perdure_actors.api.projects import ProjectWriter
 from perdure_actors.api.system_actors import answer, run_of, system_actor, system_task, tell
 from perdure_actors.api.tasks import Startable
 from perdure_actors.arguments.copies import watched_copy
+from perdure_actors.client.erasure import Erasure
 from perdure_actors.client.reader import Reader
+from perdure_actors.client.reminders import Reminder
 from perdure_actors.durations import seconds
 from perdure_actors.errors import NonRetryable
 from perdure_actors.model.context import HandlerContext, Hold, handler_context, in_handler
 from perdure_actors.model.definitions import Registry
+from perdure_actors.model.options import UNTIL_AVAILABLE
 from perdure_actors.replay.sandbox.unawaited import prerequisite
 from perdure_streams.codec.codec import Codec, flatten
 from perdure_streams.protocol import entries
@@ -18,7 +21,9 @@ from perdure_streams.store.operations.projects import ProjectRecord
 from perdure_streams.vault import Vault
 
 __all__ = [
+    "UNTIL_AVAILABLE",
     "Codec",
+    "Erasure",
     "HandlerContext",
     "Hold",
     "NonRetryable",
@@ -26,6 +31,7 @@ __all__ = [
     "ProjectWriter",
     "Reader",
     "Registry",
+    "Reminder",
     "Startable",
     "StoredCall",
     "Vault",

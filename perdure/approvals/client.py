@@ -31,7 +31,6 @@ from perdure.approvals.types import (
 )
 from perdure_actors.lowlevel import Reader, Registry, check_key, seconds
 from perdure_actors.public import (
-    Actor,
     HistoryTrimmed,
     InvalidArguments,
     LimitExceeded,
@@ -43,6 +42,8 @@ from perdure_actors.public import (
 WORKER_SECONDS = 0.1
 # A request's event may be seen before the request has crossed to its shard's partition.
 CROSSING_SECONDS = (0.02, 0.1, 0.3, 0.6)
+# How long an erase waits for a worker to trim a shard, and how often it looks.
+TRIM_SECONDS, TRIM_PAUSE_SECONDS = 10.0, 0.02
 REASON_CHARS = 2**20
 # Fixes in errors, for which an operator is shown a command.
 LIST_PENDING = "approvals.pending() lists"
@@ -54,8 +55,6 @@ class Host(Protocol):
     """What approvals need of their app."""
 
     registry: Registry
-
-    def address(self, cls: type[Actor], key: str) -> str: ...
 
 
 class Approvals:
@@ -143,6 +142,37 @@ class Approvals:
                 f"{LIST_GRANTS} those that do."
             )
 
+    async def _erase(self, project: str) -> dict[str, int]:
+        """Drop a project's requests and grants. Gives how many of each there were, if any."""
+        vault = self._reader.vault
+        key = shard_for(vault, project, None, "")
+        order = key + vault.digest(project).hex()  # which does not name the project
+        if not any((await self._read(key))[0].of_project(vault, order)):
+            return {}
+        return dict(zip(("approvals", "grants"), await self._order("erase", order), strict=True))
+
+    async def _shed(self, project: str) -> None:
+        """See to it that the project's shard no longer tells of what it had.
+
+        Its history goes only while there is a worker.
+        """
+        reader = self._reader
+        address, last = _address(shard_for(reader.vault, project, None, "")), 0
+        for run_id, result in (await reader.kept_results(address)).items():
+            if (
+                type(result) is dict
+                and "grant" in result
+                and Grant(*result["grant"]).project == project
+            ):
+                await reader.take_back(run_id)
+        for _ in range(int(TRIM_SECONDS / TRIM_PAUSE_SECONDS)):
+            kept = [entry.seq async for entry in reader.recent_entries(address)]
+            last = last or max(kept, default=0)
+            # The first of the live workers is this process, whether or not it is one.
+            if not kept or kept[0] > last or not (await reader.live_workers())[1:]:
+                return
+            await asyncio.sleep(TRIM_PAUSE_SECONDS)
+
     async def _decide(self, verb: str, id: str, **details: object) -> Any:
         check_key("The id of a request", id)
         for pause in (0, *(CROSSING_SECONDS if self._reader.partitions > 1 else ())):
@@ -175,12 +205,12 @@ class Approvals:
     async def _shards(self, project: str | None) -> tuple[list[ApprovalShard], datetime]:
         keys = SHARDS if project is None else shard_for(self._reader.vault, project, None, "")
         shards = [shard for shard, _ in await asyncio.gather(*map(self._read, keys))]
-        now = self._reader.now(self._app.address(ApprovalShard, keys[0]))
+        now = self._reader.now(_address(keys[0]))
         return shards, datetime.fromtimestamp(now / 1000, UTC)
 
     async def _read(self, key: str) -> tuple[ApprovalShard, dict[str, Any]]:
         """A shard as it will be after its waiting mail, and the outcomes of that mail by mark."""
-        source, address = self._reader, self._app.address(ApprovalShard, key)
+        source, address = self._reader, _address(key)
         shard, mail = await source.actor_and_mail(ApprovalShard, address)
         outcomes, time = {}, datetime.fromtimestamp(source.now(address) / 1000, UTC)
         for message in mail:
@@ -222,6 +252,10 @@ def _wanted(
 ) -> bool:
     current = item.expires is None or time < item.expires
     return current and project in (None, item.project) and session in (None, item.session)
+
+
+def _address(shard: str) -> str:
+    return ApprovalShard.ref(shard).order.target.address or ""
 
 
 def _author(by: str | None) -> str | None:

@@ -174,6 +174,26 @@ class ApprovalShard(Actor):
         """The run that a grant was for has ended."""
         self.grants.pop(reach, None)
 
+    def _erase(self, at: Transaction, id: str) -> list[int]:
+        requests, reaches = self.of_project(at.vault, id)
+        for request in requests:
+            self._withdraw(at, request)
+        for reach in reaches:
+            del self.grants[reach]
+        return [len(requests), len(reaches)]
+
+    def of_project(self, vault: Vault, id: str) -> tuple[list[str], list[str]]:
+        """The keys of a project's requests and grants. `id` is the shard and the name's digest."""
+
+        def matches(item: ApprovalRequest | Grant) -> bool:
+            return item.project is not None and vault.digest(item.project).hex() == id[1:]
+
+        requests, grants = self.requests.items(), self.grants.items()
+        return (
+            [key for key, row in requests if matches(StoredRequest.open(vault, row).request)],
+            [key for key, row in grants if matches(open_grant(vault, row))],
+        )
+
     def _pending(self, at: Transaction, id: str) -> ApprovalRequest | None:
         if id not in self.requests:
             return None

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Literal
 from zoneinfo import ZoneInfo
 
+from perdure.projects.erasing import Erased, erase
 from perdure.projects.spending import Period, period_before
 from perdure_actors.lowlevel import ProjectWriter, Reader, Registry, check_key, in_handler
 from perdure_actors.public import Budget, InvalidArguments, Usage, step
@@ -77,8 +78,12 @@ class Projects:
         period = period_before(project.period_ends, project.per, project.tz)
         await self._writer(name).top_up(project.budget, period, tokens, cost)
 
-    async def _forget(self, name: str) -> None:
-        await self._writer(name).forget()
+    async def erase(self, name: str) -> Erased:
+        """Remove all that the project has from both stores, and say what that was.
+
+        Actors that others have used too stay. If the caller dies, a worker finishes the erase.
+        """
+        return await erase(self._registry, _checked(name))
 
     def _writer(self, name: str) -> ProjectWriter:
         return ProjectWriter(self._registry, _checked(name))

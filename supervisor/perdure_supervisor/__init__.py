@@ -1,5 +1,6 @@
 """Supervisor trees, services, schedules, locks and limits, as ordinary durable code."""
 
+from perdure_supervisor.scheduling.runtime import ScheduleNotFound
 from perdure_supervisor.scheduling.schedules import ScheduleInfo, scheduled_at
 from perdure_supervisor.scheduling.services import ServiceInfo
 from perdure_supervisor.supervision.child import Child
@@ -12,6 +13,7 @@ __all__ = [
     "Child",
     "Limit",
     "ScheduleInfo",
+    "ScheduleNotFound",
     "ServiceInfo",
     "Supervisor",
     "SupervisorGaveUp",

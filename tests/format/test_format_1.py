@@ -137,3 +137,10 @@ async def test_its_schedule_ticks_on(shop):
             return run in [each async for each in shop.app.runs(name="tick", phase="done")]
 
         await until(done)
+
+
+async def test_a_project_is_erased_with_its_grant(shop):
+    erased = await shop.app.projects.erase("trusted")
+    assert (erased.runs, erased.grants, erased.shared) == (1, 1, ())
+    assert not await shop.app.approvals.grants()
+    assert (await shop.app.get_run("sold").status()).phase == "done"

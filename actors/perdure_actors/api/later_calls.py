@@ -99,9 +99,13 @@ class StoredCall(BaseModel, frozen=True):
         The run finds `label` in `info.options["label"]`. It is stored in the clear.
         """
         context = handler_context("A stored call")
-        target = replace(self._target(id, context.registry, True), label=label)
+        target = self.numbered(id, context.registry, label)
         context.tell(target, (self.arguments,))
         return run_id_for(target, "")
+
+    def numbered(self, id: str, registry: Registry, label: int | str | None) -> Target:
+        """What `tell` sends to. Its one argument is `arguments`."""
+        return replace(self._target(id, registry, True), label=label)
 
     def _target(self, id: str, registry: Registry, numbered: bool) -> Target:
         signature = _Dumped(_elsewhere, self.name)

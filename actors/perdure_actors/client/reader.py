@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from perdure_actors.api.actor import Actor
 from perdure_actors.client.client import Client
 from perdure_actors.client.queries import read_actor_log, stored_state
+from perdure_actors.client.reminders import Reminders
 from perdure_actors.client.waits import Suspended
 from perdure_actors.errors import NotDurable
 from perdure_actors.model.context import context_for
@@ -18,12 +19,19 @@ from perdure_streams.protocol import commands
 from perdure_streams.protocol.constants import REPLY_TO_CLIENT
 from perdure_streams.protocol.entries import MAIL, Entry
 from perdure_streams.protocol.ids import actor_address
-from perdure_streams.store.operations import commanding, fleet, reading
+from perdure_streams.store.operations import commanding, erasing, fleet, reading
 from perdure_streams.store.operations.projects import ProjectRecord, project_record
 from perdure_streams.store.operations.reading import RunRecord
 from perdure_streams.store.store import Store
 
 A = TypeVar("A", bound=Actor)
+
+
+def client_of(registry: Registry | None) -> Client:
+    client = context_for(registry)
+    if not isinstance(client, Client):
+        raise NotDurable("What this reads changes over time, so a handler must do it in a step.")
+    return client
 
 
 class Reader:
@@ -35,17 +43,16 @@ class Reader:
     @classmethod
     def of(cls, registry: Registry | None = None) -> "Reader":
         """For the app of `app.registry`, or in a step for that of its worker."""
-        client = context_for(registry)
-        if not isinstance(client, Client):
-            raise NotDurable(
-                "What this reads changes over time, so a handler must do it in a step."
-            )
-        return cls(client)
+        return cls(client_of(registry))
 
     @property
     def partitions(self) -> int:
         """How many the app has. With several, a message may arrive after its sender's commit."""
         return self._store.partitions
+
+    @property
+    def reminders(self) -> Reminders:
+        return Reminders(self._client)
 
     def now(self, address: str) -> int:
         """The time in milliseconds, on the server that has this actor."""
@@ -105,6 +112,11 @@ class Reader:
         """Delete a message to a system actor. If it has not been handled yet, it never will be."""
         command = commands.delete_run(run_id, REPLY_TO_CLIENT + self._store.session)
         await commanding.execute(self._store, self._store.partition_of(run_id), command)
+
+    async def kept_results(self, address: str) -> dict[str, Any]:
+        """The plain outcomes that a system actor's runs still keep for their clients, by id."""
+        kept = await erasing.kept_results(self._store, address)
+        return {id: self.vault.open(result) for id, result in kept.items() if result}
 
     async def recent_entries(self, address: str) -> AsyncIterator[Entry]:
         """Those that a system actor has not trimmed yet. Unlike its state, they are few."""

@@ -199,6 +199,11 @@ _REFUSALS: dict[str, tuple[type[Exception], str]] = {
         Unavailable,
         "The actor of {run} is being deleted. Send again in a moment.",
     ),
+    constants.REFUSED_ERASING: (
+        errors.ProjectErasing,
+        "The project {detail} is being erased, so {run} was refused. Stop what sends work for it, "
+        "or try again once the erase has ended.",
+    ),
     constants.REFUSED_UNRESUMABLE: (
         errors.ResumeRefused,
         "The run {run} is {detail}. Only a failed, cancelled or parked run can be resumed.",

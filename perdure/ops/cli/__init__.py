@@ -41,7 +41,8 @@ COMMANDS = {
         "top-up": ("projects:top_up_run", "Raise a run's own budget."),
         "delete": ("control:delete", "Erase a run or an actor."),
         "approvals": ("approvals:approvals", "List and answer requests for approval."),
-        "projects": ("projects:projects", "Show and set a project's share, caps and budget."),
+        "projects": ("projects:projects", "Show, set, top up or erase a project."),
+        "schedules": ("schedules:schedules", "List schedules; set, pause, trigger or delete one."),
     },
     "Operate": {
         "check": ("check:check", "Try new code on stored runs and actors, read-only."),

@@ -27,12 +27,6 @@ RequestArgument = Annotated[
 ByOption = Annotated[str | None, typer.Option(help="Who decides. By default, your login name.")]
 
 
-def _app(context: typer.Context, app: str | None) -> str | None:
-    """--app may come before the subcommand, too, and then it outranks PERDURE_APP."""
-    source = context.get_parameter_source("app")
-    return app if source and source.name == "COMMANDLINE" else context.obj
-
-
 @approvals.callback(invoke_without_command=True)
 def pending(
     context: typer.Context,
@@ -110,7 +104,7 @@ def grant(
     as_json: options.JsonOption = False,
 ) -> None:
     """Allow a request."""
-    who, found = by or getpass.getuser(), existing_app(_app(context, app))
+    who, found = by or getpass.getuser(), existing_app(options.chosen_app(context, app))
     _, given = connected(
         found,
         lambda a: _decide(a, request, lambda id: a.approvals.grant(id, scope, expires_in, who)),
@@ -132,7 +126,7 @@ def deny(
     as_json: options.JsonOption = False,
 ) -> None:
     """Refuse a request."""
-    who, found = by or getpass.getuser(), existing_app(_app(context, app))
+    who, found = by or getpass.getuser(), existing_app(options.chosen_app(context, app))
     denied, _ = connected(
         found, lambda a: _decide(a, request, lambda id: a.approvals.deny(id, reason, who))
     )
@@ -148,7 +142,7 @@ def grants(
     as_json: options.JsonOption = False,
 ) -> None:
     """List the standing grants."""
-    found = existing_app(_app(context, app))
+    found = existing_app(options.chosen_app(context, app))
     standing = connected(found, lambda app: app.approvals.grants(project, session))
     if as_json:
         print_json(list(map(asdict, standing)))
@@ -173,7 +167,7 @@ def revoke(
     as_json: options.JsonOption = False,
 ) -> None:
     """End a standing grant."""
-    who, found = by or getpass.getuser(), existing_app(_app(context, app))
+    who, found = by or getpass.getuser(), existing_app(options.chosen_app(context, app))
     connected(found, lambda app: app.approvals.revoke(id, who))
     _done("revoked", id, as_json)
 

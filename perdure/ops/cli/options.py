@@ -102,6 +102,12 @@ YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first."
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+def chosen_app(context: typer.Context, app: str | None) -> str | None:
+    """--app may come before the subcommand, too, and then it outranks PERDURE_APP."""
+    source = context.get_parameter_source("app")
+    return app if source and source.name == "COMMANDLINE" else context.obj
+
+
 def confirm(question: str, yes: bool) -> None:
     if yes:
         return

@@ -14,9 +14,7 @@ from perdure.projects import Project
 from perdure_actors.model.options import Budget
 from perdure_actors.model.status import Phase
 
-projects = typer.Typer(
-    no_args_is_help=True, help="Show and set a project's share, caps and budget."
-)
+projects = typer.Typer(no_args_is_help=True, help="Show, set, top up or erase a project.")
 
 NameArgument = Annotated[
     str, typer.Argument(metavar="PROJECT", callback=options.utf8, help="The project's name.")
@@ -73,6 +71,29 @@ def top_up(
         return await app.projects.get(name)
 
     _print(connected(existing_app(app), act), as_json)
+
+
+@projects.command()
+def erase(
+    name: NameArgument,
+    yes: options.YesOption = False,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Remove a project's runs, actors, approvals and schedules. This cannot be undone."""
+    found = existing_app(app)
+    options.confirm(f"This would erase all of the project {name}, unfinished runs too.", yes)
+    report = asdict(connected(found, lambda app: app.projects.erase(name)))
+    if as_json:
+        print_json(report)
+        return
+    shared = report.pop("shared")
+    counts = ", ".join(f"{what} {count:,}" for what, count in report.items())
+    print(one_line(f"Erased the project {name}: {counts}."))
+    if shared:
+        print("Others have used these actors too, so their state stays:")
+        for kind, key in shared:
+            print(one_line(f"{kind} {key}"))
 
 
 def top_up_run(

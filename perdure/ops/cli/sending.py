@@ -48,7 +48,7 @@ def spawn(
         id=id, queue=queue, delay=delay, timeout=timeout, project=project, session=session
     )
     given |= Options(priority=priority, when_busy=when_busy)
-    target = _target(found, name, key, checked(given))
+    target = named_target(found, name, key, checked(given))
     check_when_busy(target.options, target.address)
     args, kwargs = target.definition.signature.from_json(*_parsed(arguments or []))
 
@@ -67,7 +67,7 @@ def spawn(
         print(harmless(compact(outcome["result"]) if wait else outcome["id"]))
 
 
-def _target(app: App, name: str, key: str | None, given: Options) -> Target:
+def named_target(app: App, name: str, key: str | None, given: Options) -> Target:
     definition = app.registry.definitions.get(name)
     if definition is None:
         known = ", ".join(app.registry.definitions) or "none"

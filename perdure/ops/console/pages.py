@@ -176,9 +176,14 @@ async def approvals(request: Request) -> Response:
 
 
 async def schedules(request: Request) -> Response:
-    app = app_of(request)
-    found, services = await asyncio.gather(app.schedules(), app.services())
-    return page(request, "schedules", schedules=found, services=services)
+    app, query = app_of(request), request.query_params
+    project, after = query.get("project") or None, query.get("after", "")
+    found, services = await asyncio.gather(
+        app.schedules(project, after=after, limit=ROWS + 1), app.services()
+    )
+    more = found[ROWS:] and link("/schedules", project=project, after=found[ROWS - 1].id)
+    values = {"services": services, "project": project, "more": more}
+    return page(request, "schedules", schedules=found[:ROWS], **values)
 
 
 async def workers(request: Request) -> Response:

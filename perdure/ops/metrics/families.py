@@ -105,6 +105,8 @@ class Families:
         }
         yield gauge("fleet_oldest_run_seconds", "The oldest run's age.", "name phase", ages)
         yield gauge("fleet_pending_approvals", "Unanswered requests.", "", {(): fleet.approvals})
+        schedules: Series = {(state,): count for state, count in fleet.schedules.items()}
+        yield gauge("fleet_schedules", "Schedules in force.", "state", schedules)
 
     def _fleet_capacity(self, fleet: Fleet) -> Iterator[Metric]:
         gauge, pending, memory = self._gauge, fleet.pending, fleet.memory.items()

@@ -43,6 +43,7 @@ class Fleet(NamedTuple):
     memory: dict[str, stats.Memory]
     workers: int
     approvals: int
+    schedules: dict[str, int]
     history: History | None
 
 
@@ -50,9 +51,13 @@ class Reporter:
     """Reads the fleet's stats for a scrape."""
 
     def __init__(
-        self, count_approvals: Callable[[], Awaitable[int]], hot: Callable[[], float]
+        self,
+        count_approvals: Callable[[], Awaitable[int]],
+        count_schedules: Callable[[], Awaitable[dict[str, int]]],
+        hot: Callable[[], float],
     ) -> None:
         self._count_approvals, self._hot = count_approvals, hot
+        self._count_schedules = count_schedules
         self._scraped = 0.0
         self._renewing: set[Store] = set()
 
@@ -72,9 +77,12 @@ class Reporter:
             self._count_approvals(),
             self._history(store),
         )
+        schedules = await self._count_schedules()
         pending.queues.setdefault(DEFAULT_QUEUE, stats.Backlog(0, 0))
         now, names = store.batcher(0).time, [*client.registry.definitions]
-        return Fleet(now, names, counts, pending, memory, len(workers), approvals, history)
+        return Fleet(
+            now, names, counts, pending, memory, len(workers), approvals, schedules, history
+        )
 
     async def _history(self, store: Store) -> History | None:
         if not store.history.in_use:

@@ -124,6 +124,11 @@ def disown(run: str, child: str) -> Command:
     return ("disown", run, NO_REPLY, child)
 
 
+def ring_after(run: str, reminder: str) -> Command:
+    """Have a reminder rung when the run has ended."""
+    return ("ring_after", run, NO_REPLY, reminder)
+
+
 def forewarn(run: str, amounts: Iterable[int]) -> Command:
     """Tell a ceiling's owner of usage that is still on its way up from a deep descendant."""
     return ("forewarn", run, NO_REPLY, *amounts)

@@ -45,6 +45,11 @@ KEY_PHASE_INDEX: Final = "i:"
 KEY_PROJECT_INDEX: Final = "ip:"
 KEY_SESSION_INDEX: Final = "is:"
 KEY_TAG_INDEX: Final = "it:"
+KEY_REMINDER: Final = "m:"
+KEY_REMINDER_INDEX: Final = "im:"
+KEY_USERS: Final = "u:"
+KEY_TRACES: Final = "iu:"
+KEY_ERASURE: Final = "y:"
 # The same for channels: one process's notifications, and the growth of one actor's stream.
 CHANNEL_PROCESS: Final = "h:"
 CHANNEL_EVENTS: Final = "e:"
@@ -56,6 +61,11 @@ FIELD_KIND, FIELD_RUN, FIELD_TIME, FIELD_HEAD, FIELD_PAYLOAD = 2, 4, 6, 8, 10
 TASK_PREFIX: Final = "/"
 # How many hexadecimal digits end the id of a run that was given none.
 DRAWN_ID_DIGITS: Final = 24
+# How many hexadecimal digits stand for a project as a user; see users.lua.
+USER_DIGITS: Final = 20
+# The first character of one of a project's traces. An address or a run's id follows.
+TRACE_ACTOR: Final = "a"
+TRACE_TOMBSTONE: Final = "r"
 # The queue of perdure's own actors and tasks, which every worker serves.
 SYSTEM_QUEUE: Final = "perdure"
 
@@ -99,6 +109,7 @@ REFUSED_CROWDED: Final = "crowded"
 REFUSED_FULL: Final = "full"
 REFUSED_OVERSIZED: Final = "oversized"
 REFUSED_DELETING: Final = "deleting"
+REFUSED_ERASING: Final = "erasing"
 REFUSED_UNRESUMABLE: Final = "unresumable"
 REFUSED_COMPENSATED: Final = "compensated"
 REFUSED_STALE: Final = "stale"
@@ -146,6 +157,7 @@ TIMER_VALUE: Final = "v"  # sets the next one, for a large value that no entry r
 TIMER_DROP_VALUE: Final = "V"  # has that value deleted
 TIMER_PROJECT: Final = "j"  # wakes the runs that wait for a project's record to change
 TIMER_SPARE_SEATS: Final = "s"  # returns the seats under a project's cap that are unused
+TIMER_REMINDER: Final = "m"  # rings a reminder
 TIMER_REQUEUE: Final = "w"  # makes an actor ready; only format 1 set these
 
 # The first character of a member of `quiet`, and what may move to the history store.

@@ -10,7 +10,7 @@ import os
 from urllib.parse import unquote
 
 from perdure_streams.errors import InvalidArguments, LimitExceeded
-from perdure_streams.protocol.constants import TASK_PREFIX
+from perdure_streams.protocol.constants import TASK_PREFIX, USER_DIGITS
 from perdure_streams.protocol.limits import KEY_BYTES
 
 
@@ -60,6 +60,11 @@ def partition_of(run_id: str, partitions: int) -> int:
         return 0
     digest = hashlib.sha1(home(run_id).encode(), usedforsecurity=False).digest()
     return int.from_bytes(digest[:3]) % partitions
+
+
+def user_of(project: str) -> str:
+    """The same digest as `user_of` in users.lua."""
+    return hashlib.sha1(project.encode(), usedforsecurity=False).hexdigest()[:USER_DIGITS]
 
 
 def random_id() -> str:

@@ -15,6 +15,7 @@ KEY_BYTES = 1024
 TOP_PRIORITY = 1_000_000
 # How many messages one run may take, and the size of all the copies of its outcome that they get.
 TAKEN_MESSAGES, TAKEN_OUTCOME_BYTES = 1000, 64 * MIB
+REMINDER_BYTES = 256 * 1024
 RUN_TAGS, TAG_NAME_BYTES, TAG_VALUE_BYTES = 32, 64, 256
 
 # An actor that was held by this many workers as they died runs beside fewer and fewer other such

@@ -77,13 +77,14 @@ def _layered(layers: Sequence[str], direct: int) -> str:
 
 _LAYERS = (
     "base records commit",
-    "lines leases runs commands sending effects",
+    "lines leases runs commands users sending effects",
     "stream admission claims",
     "finalizers timers deadlocks outbox",
     "shares caps",
     "control bookkeeping parking usage snapshots delete queries tags projects taking",
     "workers stats retention export",
     "values restoring moving resealing cold_retention",
+    "reminders erasing",
 )
 
 BATCH = Script(f"{_layered(_LAYERS, direct=4)}\n{lua('main')}")

@@ -22,6 +22,14 @@ class Schedule(BaseModel, frozen=True):
     overlap: Overlap
     catch_up: CatchUp
 
+    @property
+    def project(self) -> str | None:
+        return self.call.options.get("project")
+
+    def of_project(self, project: str) -> "Schedule":
+        call = self.call.model_copy(update={"options": self.call.options | {"project": project}})
+        return self.model_copy(update={"call": call})
+
 
 class Service(BaseModel, frozen=True):
     """A task to keep running."""

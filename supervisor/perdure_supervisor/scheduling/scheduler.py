@@ -5,20 +5,36 @@ taken together, so neither an old worker that restarts in a deploy nor one that 
 the app can undo anything. Every message ends in the same review of how things stand.
 """
 
-from perdure_actors.lowlevel import handler_context, system_actor, system_task, tell
+from perdure_actors.lowlevel import StoredCall, handler_context, system_actor, system_task, tell
 from perdure_actors.public import Phase, Run, handler
 from perdure_supervisor.alarms import Alarmed, clock
 from perdure_supervisor.scheduling.manifest import Manifest
-from perdure_supervisor.scheduling.schedules import ScheduleState
+from perdure_supervisor.scheduling.schedules import BACKLOG, ScheduleState
 from perdure_supervisor.scheduling.services import ServiceState
 from perdure_supervisor.supervision.policy import is_non_retryable, is_refusal
-from perdure_supervisor.watching import live_workers, phase_of
+from perdure_supervisor.watching import cancel, live_workers, phase_of
 
 KEY = "app"
 #: While workers disagree, how often it looks whether some have gone.
 DISAGREEMENT_MS = 1000
 #: A schedule that is declared again within this time carries on from its last tick.
 DORMANT_MS = 7 * 86_400_000
+
+
+class _Launcher:
+    """Implements `Launcher` of schedules.py, with a handler's recorded calls."""
+
+    most = 2 * BACKLOG  # all that can wait and all that can be due
+
+    def start(self, call: StoredCall, id: str, tick: int) -> str:
+        return call.tell(id, label=tick)
+
+    async def cancel(self, run_id: str) -> None:
+        await cancel(run_id)
+
+    async def is_busy(self, run_id: str) -> bool:
+        phase = await phase_of(run_id)
+        return phase is not None and not phase.finished
 
 
 @system_actor("perdure.Timetable")
@@ -81,7 +97,8 @@ class Scheduler(Alarmed):
             state = self.schedules[id]
             if state.dormant or state.schedule != schedule:
                 state.redeclare(schedule, now)
-            if awaited := await state.advance(now):
+            await state.take(state.take_due(now), _Launcher())
+            if awaited := state.awaited:
                 await self._watch(awaited)
         return [self.schedules[id].next_tick for id in declared]
 

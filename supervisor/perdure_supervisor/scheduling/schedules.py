@@ -4,13 +4,13 @@ import logging
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Protocol
 
 from pydantic import BaseModel
 
-from perdure_actors.lowlevel import handler_context
+from perdure_actors.lowlevel import StoredCall, handler_context
 from perdure_supervisor.scheduling.cron import Cron
 from perdure_supervisor.scheduling.manifest import Schedule
-from perdure_supervisor.watching import cancel, phase_of
 
 log = logging.getLogger("perdure")
 
@@ -32,10 +32,28 @@ class ScheduleInfo:
     tz: str
     overlap: str
     catch_up: str
-    next_tick: datetime
+    #: None while it is paused.
+    next_tick: datetime | None
     #: The latest tick that started a run, and that run's id.
     last_tick: datetime | None
     last_run: str | None
+    project: str | None
+    #: Whether it is declared in code, as opposed to made at run time.
+    declared: bool
+    paused: bool
+
+
+class Launcher(Protocol):
+    """How a schedule acts on its runs."""
+
+    #: How many it can start at once.
+    most: int
+
+    def start(self, call: StoredCall, id: str, tick: int) -> str: ...
+
+    async def cancel(self, run_id: str) -> None: ...
+
+    async def is_busy(self, run_id: str) -> bool: ...
 
 
 def scheduled_at() -> datetime | None:
@@ -50,7 +68,7 @@ def scheduled_at() -> datetime | None:
 
 
 class ScheduleState(BaseModel):
-    """What the scheduler keeps of one schedule. Times are in milliseconds."""
+    """What is kept of one schedule. Times are in milliseconds."""
 
     id: str
     schedule: Schedule
@@ -70,43 +88,49 @@ class ScheduleState(BaseModel):
             self.next_tick, self.backlog = _next_tick(schedule, now), []
         self.schedule, self.dormant = schedule, None
 
-    async def advance(self, now: int) -> str | None:
-        """Start the runs that are due. Returns the run that more of them wait for, if any do."""
-        due, overlap = self._take_due(now), self.schedule.overlap
+    def skip_to(self, now: int) -> None:
+        """The ticks until now were not missed, so there is no catching up."""
+        self.next_tick = _next_tick(self.schedule, now)
+
+    def take_due(self, now: int) -> list[int]:
+        if self.next_tick > now:
+            return []
+        schedule, first = self.schedule, self.next_tick
+        since = max(first, now - LATE_MS) if schedule.catch_up == "none" else first
+        self.skip_to(now)
+        most = BACKLOG if schedule.catch_up == "all" else 1
+        return Cron(schedule.cron, schedule.tz).latest(since, now, most)
+
+    async def take(self, due: list[int], runs: Launcher) -> None:
+        """Start what may start, of the backlog and of these ticks."""
+        overlap = self.schedule.overlap
         if overlap == "allow":
-            for tick in (*self.backlog, *due):
-                self._start(tick)
-            self.backlog = []
+            ticks = self.backlog + due
+            for tick in ticks[: runs.most]:
+                self._start(tick, runs)
+            self.backlog = ticks[runs.most :][-BACKLOG:]
         elif due or self.backlog:
-            busy = await self._busy()
+            busy = self.last_run if self.last_run and await runs.is_busy(self.last_run) else None
             if busy and due and overlap == "cancel":
-                await cancel(busy)
+                await runs.cancel(busy)
             if busy and due and overlap == "skip":
                 log.info("The schedule %r skips a tick: the run %r has not ended.", self.id, busy)
             else:
                 self.backlog = (self.backlog + due)[-1 if overlap == "cancel" else -BACKLOG :]
             if not busy:
-                self._start(self.backlog.pop(0))
-        return self.last_run if self.backlog else None
+                self._start(self.backlog.pop(0), runs)
 
-    def _take_due(self, now: int) -> list[int]:
-        if self.next_tick > now:
-            return []
-        schedule, first = self.schedule, self.next_tick
-        since = max(first, now - LATE_MS) if schedule.catch_up == "none" else first
-        self.next_tick = _next_tick(schedule, now)
-        most = BACKLOG if schedule.catch_up == "all" else 1
-        return Cron(schedule.cron, schedule.tz).latest(since, now, most)
+    @property
+    def awaited(self) -> str | None:
+        """The run that ticks wait for, if any do."""
+        return self.last_run if self.backlog and self.schedule.overlap != "allow" else None
 
-    async def _busy(self) -> str | None:
-        phase = await phase_of(self.last_run) if self.last_run else None
-        return self.last_run if phase and not phase.finished else None
+    def _start(self, tick: int, runs: Launcher) -> None:
+        fraction = f".{tick % 1000:03}" if tick % 1000 else ""  # only a trigger has one
+        id = f"{self.id}@{datetime.fromtimestamp(tick // 1000, UTC):%Y-%m-%dT%H:%M:%S}{fraction}Z"
+        self.last_tick, self.last_run = tick, runs.start(self.schedule.call, id, tick)
 
-    def _start(self, tick: int) -> None:
-        id = f"{self.id}@{datetime.fromtimestamp(tick / 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
-        self.last_tick, self.last_run = tick, self.schedule.call.tell(id, label=tick)
-
-    def info(self) -> ScheduleInfo:
+    def info(self, declared: bool = True, paused: bool = False) -> ScheduleInfo:
         schedule = self.schedule
         last = self.last_tick
         return ScheduleInfo(
@@ -117,9 +141,12 @@ class ScheduleState(BaseModel):
             tz=schedule.tz,
             overlap=schedule.overlap,
             catch_up=schedule.catch_up,
-            next_tick=datetime.fromtimestamp(self.next_tick / 1000, UTC),
+            next_tick=None if paused else datetime.fromtimestamp(self.next_tick / 1000, UTC),
             last_tick=None if last is None else datetime.fromtimestamp(last / 1000, UTC),
             last_run=self.last_run,
+            project=schedule.project,
+            declared=declared,
+            paused=paused,
         )
 
 

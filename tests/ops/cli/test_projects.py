@@ -50,3 +50,19 @@ async def test_spawn_can_be_rejected_by_a_busy_actor(perdure, fleet):
     words = ("spawn", "Chat.say", "--key", "a", "--app", f"{code.__name__}:app")
     assert (await perdure(*words, "--priority", 3)).code == 0
     (await perdure(*words, "--when-busy", "reject")).refused(1, "its actor is at work")
+
+
+async def test_erase_asks_first_and_reports_what_it_removed_and_left(deploy, perdure):
+    deploy("""
+        @app.actor
+        class Board(Actor):
+            @handler
+            async def post(self) -> None: ...
+    """)
+    for key, project in ("own", "acme"), ("all", "acme"), ("all", "other"):
+        await perdure("spawn", "Board.post", "--key", key, "--project", project)
+    assert "--yes" in (await perdure("projects", "erase", "acme")).err
+    said = (await perdure("projects", "erase", "acme", "--yes")).out
+    assert "runs 2, actors 1," in said and said.endswith("stays:\nBoard all\n")
+    report = (await perdure("projects", "erase", "other", "--yes", "--json")).json
+    assert (report["runs"], report["shared"]) == (1, [["Board", "all"]])

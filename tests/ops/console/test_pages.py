@@ -323,3 +323,19 @@ async def test_only_a_run_that_waits_for_an_approval_links_to_the_inbox(app, web
             await phase(run := await job.spawn(asks), "waiting")
             page = await web.get("/run", params={"id": run.id})
             assert page.is_success and ("Open the inbox" in page.text) == asks
+
+
+async def test_schedules_that_are_made_at_run_time_are_listed_in_pages(app, web_of):
+    @app.task
+    async def digest() -> None: ...
+
+    async with app, web_of(app) as web:
+        for number in range(51):
+            job = digest.options(project="<b>" if number == 50 else None)
+            await app.set_schedule(f"s{number:02}", job, "@yearly")
+        await app.pause_schedule("s50")
+        first = (await web.get("/schedules")).text
+        assert "s49" in first and "s50" not in first and "after=s49" in first
+        for query in {"after": "s49"}, {"project": "<b>"}:
+            rest = (await web.get("/schedules", params=query)).text
+            assert "s50" in rest and "s48" not in rest and "paused" in rest and "&lt;b&gt;" in rest

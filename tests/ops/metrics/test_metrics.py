@@ -87,7 +87,7 @@ async def test_runs_steps_and_usage_are_counted_exactly(app):
     assert seen("slots") == seen("restarts_total") == seen("spared_cost_total") == 0
     assert not any("4711" in s.labels.get("name", "") for s in seen.all)
     labels = {"app", "name", "outcome", "phase", "queue", "direction", "cause", "server", "le"}
-    assert {label for sample in seen.all for label in sample.labels} == labels
+    assert {label for sample in seen.all for label in sample.labels} == labels | {"state"}
 
 
 async def test_replay_counts_nothing_twice_and_only_recovery_spares(app):

@@ -14,6 +14,7 @@ from perdure import (
     wait_signal,
 )
 from perdure_streams.history.mover import settle
+from perdure_streams.protocol.ids import user_of
 from perdure_streams.store.admin.retention import RetentionSweep
 from perdure_streams.store.operations import reading
 from tests.streams.store.keys import data_keys
@@ -110,7 +111,7 @@ async def test_a_given_id_stays_taken_until_it_is_deleted(app):
         run = await charge.options(id="order-1").spawn(5)
         assert ((await run.status()).phase, (await run.status()).ended) == ("done", None)
         assert await listed(app) == await listed(app, project="shop") == []
-        assert await stored(app) == {"r:order-1"}
+        assert await stored(app) == {"r:order-1", f"iu:{user_of('shop')}"}
         for read in (run.result, run.events().__anext__):
             with pytest.raises(RunNotFound, match="retention has removed"):
                 await read()

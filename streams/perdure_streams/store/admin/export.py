@@ -35,6 +35,9 @@ _DATA = {
     constants.KEY_CHILDREN: ("children", "zset"),
     constants.KEY_PROJECT: ("project", "string"),
     constants.KEY_PROJECT_WAITERS: ("waiters", "zset"),
+    constants.KEY_REMINDER: ("reminder", "string"),
+    constants.KEY_USERS: ("users", "zset"),
+    constants.KEY_ERASURE: ("erasure", "hash"),
 }
 # Read whole, by `_timers` and `_commands`.
 _SHARED = frozenset({"timers", "outbox"})
@@ -42,6 +45,7 @@ _SHARED = frozenset({"timers", "outbox"})
 _REBUILT = frozenset({"i", "ip", "is", "names", "t", "renewed", "q", "queues", "sent", "received"})
 _REBUILT |= {"w", "wp", "wh", "ws", "projects", "caps", "awaited"}
 _REBUILT |= {"it", "quiet", "moved", "unsealed"}
+_REBUILT |= {"im", "undated", "iu"}
 _PASSING = frozenset({"meta", "calls", "offers", "workers", "fleet", "relay", "swept"})
 # Pending deletes and restores, which an export carries out first.
 _PASSING |= {"orders", "ordering", "wanted", "d"}

@@ -97,7 +97,7 @@ MOVED = frozenset({MOVED_RUN, MOVED_ENTRIES, MOVED_SNAPSHOT})
 VALUE, HOLDER = "value", "holder"
 
 OF_ACTORS = frozenset(
-    {"actor", "entries", "snapshot", "blanked", "orphan", MOVED_ENTRIES, MOVED_SNAPSHOT}
+    {"actor", "entries", "snapshot", "blanked", "users", "orphan", MOVED_ENTRIES, MOVED_SNAPSHOT}
 )
 _ACTOR_TIMERS = (TIMER_REQUEUE.encode(), TIMER_PURGE.encode())
 
@@ -116,11 +116,14 @@ COLUMNS: dict[str, _Columns] = {
     "entries": (re.compile(rb"0-\d{1,18}"), None, None, _NUMBER, None, None),  # id, k, r, t, h, p
     "snapshot": (None,),
     "children": (_TEXT, _NUMBER),  # a child, when it was adopted
-    "timer": (re.compile(rb"[tdwpxuvVjs].+", re.DOTALL), _NUMBER),  # the timer, when it is due
+    "timer": (re.compile(rb"[tdwpxuvVjsm].+", re.DOTALL), _NUMBER),  # the timer, when it is due
     "project": (_TEXT,),  # its record; the subject is its name
     "waiters": (_TEXT, _NUMBER),  # for a project's record to change: a reply address, its version
     "letter": (_TEXT,),  # a command that was on its way to another partition
     "blanked": (_TEXT, _NUMBER),  # the end of a deleted message, its number
+    "reminder": (_TEXT,),  # its record
+    "users": (_TEXT, _NUMBER),  # one of a shared actor's, and 0
+    "erasure": (_TEXT, _TEXT),  # a field of a project's unfinished erase, its value
     "stub": (_TEXT,),  # what Redis keeps of a moved run
     MOVED_RUN: (_TEXT, None, None, _TEXT, None),  # as in `MovedRun`
     MOVED_SNAPSHOT: (_INCARNATION, _NUMBER, _TEXT),  # its stream's, the number it was taken at, it
@@ -135,6 +138,7 @@ _SINGLE = frozenset(
         "snapshot",
         "timer",
         "letter",
+        "reminder",
         "stub",
         "project",
         MOVED_RUN,
@@ -148,5 +152,6 @@ _REQUIRED: dict[str, dict[str, type]] = {
     "run": {"actor": str, "name": str, "phase": str, "created": int},
     "stub": {"cold": str},
     "project": {"version": int},
+    "reminder": {"version": str, "state": str, "ring": str},
     MOVED_RUN: {"actor": str, "name": str, "phase": str, "created": int, "ended_at": int},
 }

@@ -25,6 +25,7 @@ local function drop_run(run)
   if run.filed then later.order(ORDER_RUN .. run.id) end
   if run.holds then later.release_values(run) end
   if run.strayed then call('SREM', P .. KEY_TOMBSTONES .. run.actor, run.id) end
+  if run.project or run.user then later.note_removal(run) end
   remove_run(run, '1')
 end
 
@@ -40,6 +41,7 @@ end
 local function drop_actor(actor)
   if actor.filed then later.order(ORDER_STREAM .. actor.address) end
   if actor.holds then later.release_values(actor) end
+  if actor.user then later.forget_users(actor) end
   remove_actor(actor)
   publish(CHANNEL_EVENTS .. actor.address, '')
   for _, reply in ipairs(actor.deleters and unpacked(actor.deleters) or {}) do answer(reply, 'ok') end
@@ -49,7 +51,11 @@ later.remove_run, later.drop_run, later.remove_actor, later.drop_actor = remove_
 -- A run that goes `with_parent` need not tell that.
 local function erase_run(actor, run, with_parent)
   if not FINISHED[run.phase] then abort(actor, run) end
-  for _, child in ipairs(children(run)) do post({'erase', child, '', run.id}) end
+  if run.project and is_erasing(run.project) then
+    later.leave_children(run)
+  else
+    for _, child in ipairs(children(run)) do post({'erase', child, '', run.id}) end
+  end
   if run.parent and not with_parent then post({'disown', run.parent, '', run.id}) end
   drop_run(run)
 end
@@ -79,7 +85,7 @@ local function purge(actor)
     if run then erase_run(actor, run) end
   end
   unqueue(actor)
-  if more or #others == PURGE_PAGE then
+  if more or #others == PURGE_PAGE or (actor.shared and later.forget_users(actor)) then
     if #items > 0 then trim(actor, seq_of(items[#items])) end
     set_timer(TIMER_PURGE .. actor.address, NOW)
     return false

@@ -99,6 +99,7 @@ local function restore_actor(address, actor)
   touch(actor)
   if not batch.stored then actor.cold, actor.filed = nil, nil end
   if actor.needed and is_task(address) then call('SADD', P .. 'renewed', address) end
+  if actor.user then call('SADD', P .. KEY_TRACES .. actor.user, TRACE_ACTOR .. address) end
   set(actor, 'followed', nil)
   set(actor, 'fence', nil)
   actor.seat, actor.seated_at, actor.capped, actor.counted = nil, nil, nil, nil
@@ -113,6 +114,7 @@ local function restore_run(id, run)
   if not batch.stored and not run.inner then run.filed, run.let_go, run.result, run.pinned = nil, nil, nil, nil end
   if batch.stored then later.list_if_unsealed(run) end
   if is_tombstone(run) then run.indexed = run.phase end -- so that saving does not list it
+  if run.user then call('SADD', P .. KEY_TRACES .. run.user, TRACE_TOMBSTONE .. id) end
   local unlisted = run.strayed or (is_tombstone(run) and not is_task(run.actor))
   if unlisted then call('SADD', P .. KEY_TOMBSTONES .. run.actor, id) end
 end
@@ -196,6 +198,23 @@ end
 function restore.waiters(name, at, stop)
   for i = at, stop, 2 do later.add_waiter(name, unpack(ARGV, i, i + 1)) end
 end
+
+function restore.users(address, at, stop)
+  for i = at, stop, 2 do
+    call('ZADD', P .. KEY_USERS .. address, 0, ARGV[i])
+    call('SADD', P .. KEY_TRACES .. ARGV[i], TRACE_ACTOR .. address)
+  end
+end
+
+-- Each partition had one, and they all come to the same.
+function restore.erasure(user, at, stop)
+  for i = at, stop, 2 do
+    local field, value = unpack(ARGV, i, i + 1)
+    call((field == 'project' or field == 'beat') and 'HSET' or 'HINCRBY', P .. KEY_ERASURE .. user, field, value)
+  end
+end
+
+function restore.reminder(id, at) later.store_reminder(id, unpacked(ARGV[at])) end
 
 function restore.timer(_, at, stop)
   local member, due = unpack(ARGV, at, stop)

@@ -81,8 +81,9 @@ end
 -- Leaves a tombstone, so that a send that repeats the id does not start the run again.
 local function bury(run)
   local tombstone = {phase = run.phase, name = run.name, digest = run.digest, created = run.created,
-    actor = not is_task(run.actor) and run.actor or nil}
+    actor = not is_task(run.actor) and run.actor or nil, user = run.project and user_of(run.project)}
   call('SET', P .. KEY_RUN .. run.id, pack(tombstone))
+  if run.project then call('SADD', P .. KEY_TRACES .. tombstone.user, TRACE_TOMBSTONE .. run.id) end
   if not is_task(run.actor) then call('SADD', P .. KEY_TOMBSTONES .. run.actor, run.id) end
   runs[run.id] = nil
 end

@@ -74,7 +74,8 @@ function ops.send(run_id, reply, address, message_head, payload, name, digest, q
       end
     end
   else
-    local actor = get_actor(address)
+    local actor, project = get_actor(address), ... and project_among(...)
+    if project and is_erasing(project) then return REFUSED_ERASING, project end
     if actor and actor.deleting then return REFUSED_DELETING end
     -- A command that nobody waits for must not be refused: it may be what frees a lock.
     if actor and actor.waiting >= WAITING_MESSAGES and reply ~= '' then return REFUSED_CROWDED end
@@ -85,6 +86,7 @@ function ops.send(run_id, reply, address, message_head, payload, name, digest, q
     end
     actor = actor or new_actor(address)
     run = new_run(actor, run_id, name, digest, queue, ...)
+    if (project or actor.user) and not is_task(address) then note_user(actor, project) end
     if tonumber(delay_ms) > 0 then
       later.delay(actor, run, message_head, payload, NOW + delay_ms)
     else

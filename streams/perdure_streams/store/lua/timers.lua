@@ -84,6 +84,7 @@ local fire = {
   [TIMER_PURGE] = purge_more,
   [TIMER_PROJECT] = function(subject) later.project_timer(subject) end,
   [TIMER_SPARE_SEATS] = function(subject) later.offer_spare_seats(subject) end,
+  [TIMER_REMINDER] = function(id) post({'ring', id, ''}) end,
   [TIMER_VALUE] = function(subject) later.warn_of_value(subject) end,
   [TIMER_DROP_VALUE] = function(subject) later.drop_value(subject) end,
 }
