@@ -1,8 +1,16 @@
 """The kernel's interface for extensions, beside the names in `public`. docs/extending.md has it."""
 
+from perdure_actors.api.bundles import Bundling, bundled
 from perdure_actors.api.later_calls import StoredCall
 from perdure_actors.api.projects import ProjectWriter
-from perdure_actors.api.system_actors import answer, run_of, system_actor, system_task, tell
+from perdure_actors.api.system_actors import (
+    answer,
+    answer_all,
+    run_of,
+    system_actor,
+    system_task,
+    tell,
+)
 from perdure_actors.api.tasks import Startable
 from perdure_actors.arguments.copies import watched_copy
 from perdure_actors.client.erasure import Erasure
@@ -14,6 +22,7 @@ from perdure_actors.model.context import HandlerContext, Hold, handler_context, 
 from perdure_actors.model.definitions import Registry
 from perdure_actors.model.options import UNTIL_AVAILABLE
 from perdure_actors.replay.sandbox.unawaited import prerequisite
+from perdure_actors.state.tracked import TrackedDict
 from perdure_streams.codec.codec import Codec, flatten
 from perdure_streams.protocol import entries
 from perdure_streams.protocol.ids import check_key
@@ -22,6 +31,7 @@ from perdure_streams.vault import Vault
 
 __all__ = [
     "UNTIL_AVAILABLE",
+    "Bundling",
     "Codec",
     "Erasure",
     "HandlerContext",
@@ -34,8 +44,11 @@ __all__ = [
     "Reminder",
     "Startable",
     "StoredCall",
+    "TrackedDict",
     "Vault",
     "answer",
+    "answer_all",
+    "bundled",
     "check_key",
     "entries",
     "flatten",

@@ -5,13 +5,13 @@ state, and calls `answer` when it can. Its runs are not listed and its history i
 state is back at its defaults, nothing of it is stored.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
-from perdure_actors.api.actor import Actor, declare_actor
+from perdure_actors.api.actor import Actor, actor_type, declare_actor
 from perdure_actors.api.tasks import Startable, Task
 from perdure_actors.model.context import handler_context
-from perdure_actors.model.definitions import check_name
+from perdure_actors.model.definitions import ActorType, check_name
 from perdure_streams.codec.codec import flatten
 from perdure_streams.errors import ConfigError, InvalidArguments
 from perdure_streams.protocol.commands import is_reply_address, reply_run
@@ -34,7 +34,7 @@ def system_actor(
 
     def declare(cls: type[A]) -> type[A]:
         declare_actor(cls, None, name, version, SYSTEM_QUEUE)
-        _TYPES[name] = private
+        _TYPES[name] = actor_type(cls), private
         return cls
 
     return declare
@@ -52,8 +52,8 @@ def _check_name(decorator: str, name: object) -> None:
     check_name(f"The name given to @{decorator}", name)
 
 
-#: By name: whether it is private.
-_TYPES: dict[str, bool] = {}
+#: By name: each one, and whether it is private.
+_TYPES: dict[str, tuple[ActorType, bool]] = {}
 
 
 def is_system_actor(address: str) -> bool:
@@ -61,12 +61,23 @@ def is_system_actor(address: str) -> bool:
 
 
 def is_private(address: str) -> bool:
-    return _TYPES.get(address.partition("/")[0], False)
+    return _TYPES.get(address.partition("/")[0], (None, False))[1]
+
+
+def system_type(address: str) -> ActorType | None:
+    return _TYPES.get(address.partition("/")[0], (None, False))[0]
 
 
 def answer(ticket: str, value: object = None) -> None:
     """Wake the holder of a ticket with this value. A ticket whose run has moved on is ignored."""
-    handler_context("answer()").answer(_checked(ticket), flatten(value, "an answer"))
+    answer_all([ticket], value)
+
+
+def answer_all(tickets: Iterable[str], value: object = None) -> None:
+    """The same for each of these tickets, in order, at little more than the cost of one."""
+    context = handler_context("answer()")
+    if checked := [_checked(ticket) for ticket in tickets]:
+        context.answer(checked, flatten(value, "an answer"))
 
 
 def run_of(ticket: str) -> str:

@@ -1,7 +1,7 @@
 """What calls go through. Replay is the context inside a handler, and the client outside one."""
 
 from asyncio import TimerHandle
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from random import Random
@@ -229,7 +229,7 @@ class HandlerContext(Context, Protocol):
 
     def tell(self, target: Target, args: Any) -> None: ...
 
-    def answer(self, ticket: str, plain: Any) -> None: ...
+    def answer(self, tickets: Sequence[str], plain: Any) -> None: ...
 
     async def wait_signal(self, name: str, codec: Codec) -> Any: ...
 

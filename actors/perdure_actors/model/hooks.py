@@ -89,6 +89,17 @@ class Attempt(Protocol):
     started: bool
     result: Any
 
+    @property
+    def nested(self) -> bool:
+        """Whether it is awaited inside another step. Only a limit sees such attempts."""
+
+    @property
+    def under_way(self) -> bool:
+        """Whether its tree has started: its run has a parent, or an outcome on record."""
+
+    async def share(self) -> tuple[float, int | None]:
+        """The weight of its run's project, and that project's cap on running slots."""
+
     async def cleared(self) -> None:
         """Wait until nothing but middleware keeps the body from starting."""
 

@@ -1,7 +1,7 @@
 """The context inside a handler. `HandlerContext` in model/context.py says what each method does."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from random import Random
@@ -113,8 +113,8 @@ class RunContext:
     def tell(self, target: Target, args: Any) -> None:
         self.runs.tell(target, args)
 
-    def answer(self, ticket: str, plain: Any) -> None:
-        self.runs.answer(ticket, plain)
+    def answer(self, tickets: Sequence[str], plain: Any) -> None:
+        self.runs.answer(tickets, plain)
 
     async def wait_signal(self, name: str, codec: Codec) -> Any:
         replay = self.replay

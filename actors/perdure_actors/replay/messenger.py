@@ -2,11 +2,12 @@
 
 import asyncio
 from asyncio import TimerHandle
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
+from perdure_actors.api.bundles import bundle_command
 from perdure_actors.model.context import Hold
 from perdure_actors.model.definitions import Target
 from perdure_actors.model.messages import message_command, refusal, run_id_for
@@ -204,8 +205,16 @@ class Messenger:
     def tell(self, target: Target, args: Any) -> None:
         self._message(target, args, {}, verbs.TELL)
 
-    def answer(self, ticket: str, plain: Any) -> None:
-        self._post(["answer", ticket], commands.answer(ticket, self.vault.seal(plain, "An answer")))
+    def answer(self, tickets: Sequence[str], plain: Any) -> None:
+        """One record serves for all the tickets."""
+        payload = self.vault.seal(plain, "An answer")
+        *others, last = (commands.answer(ticket, payload) for ticket in tickets)
+
+        def effect(commit: Commit, call: Call) -> None:
+            for command in others:
+                commit.post(command)
+
+        self._ask(["answer", tickets[0]], verbs.TELL, "", lambda _: last, effect=effect)
 
     def _post(self, identity: Any, command: Command) -> None:
         self._ask(identity, verbs.TELL, "", lambda _: command)
@@ -269,6 +278,8 @@ class Messenger:
 
     def system_command(self, target: Target, key: str, *args: Any) -> Command:
         """A message for a system actor. A resumed run that asks again sends a new one."""
+        if command := bundle_command(self.vault, target, args):
+            return command
         run_id = run_id_for(
             target, self._scope.unique(f"{key} {self.info.mail} {target.definition.name}")[:24]
         )

@@ -8,6 +8,7 @@ from typing import Annotated, Any, get_args, get_origin
 from pydantic import BaseModel, Field
 from pydantic.fields import FieldInfo
 
+from perdure_actors.state.tracked import TrackedDict
 from perdure_streams.codec.codec import Codec, codec_for
 from perdure_streams.codec.schemas import rebuilds
 from perdure_streams.errors import ConfigError, Unstorable
@@ -25,6 +26,8 @@ class Layout:
     codec: Codec
     container: type | None = None
     keys: Codec | None = None
+    #: Whether it is a `TrackedDict`, which needs no codec.
+    tracked: bool = False
 
     def was_filled_in(self, value: Any, plain: Any) -> bool:
         """Whether loading `plain` as `value` added defaults that the next load might not."""
@@ -93,6 +96,8 @@ def _layout(cls: type[BaseModel], name: str, field: FieldInfo) -> Layout:
         return Layout(name, what, codec(Annotated[field.annotation, *rules]))
     container = get_origin(field.annotation) or field.annotation
     inner = get_args(field.annotation) or (Any, Any)
+    if container is TrackedDict:
+        return Layout(name, what, codec(Any), tracked=True)
     if container is list:
         return Layout(name, what, codec(inner[0]), list)
     if container is dict:

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from perdure_actors.state.diff import ABSENT, Field, ItemsField, WholeField
 from perdure_actors.state.layouts import layout_of
 from perdure_actors.state.patches import Patch, apply_patch, inverse
+from perdure_actors.state.tracked import TrackedField
 from perdure_streams.codec.codec import changed, explain
 from perdure_streams.codec.compare import difference
 from perdure_streams.codec.flatten import clone
@@ -105,6 +106,9 @@ class Tracker(Generic[M]):
         for name, layout in self._layouts.items():
             kind = ItemsField if layout.container else WholeField
             value, plain = self.instance.__dict__[name], self._stored.get(name, ABSENT)
+            if layout.tracked:
+                self._fields[name] = TrackedField(name, layout.what, value, self._stored)
+                continue
             if plain is ABSENT or layout.was_filled_in(value, plain):
                 value = ABSENT  # so that the next commit stores it
             self._fields[name] = kind(layout, value, plain)

@@ -145,7 +145,7 @@ class Activation(Owner):
         if self.worker.draining:
             if committer.settled:
                 self.dispatcher.trim_before_release()
-                self.release(again=self.dispatcher.has_work)
+                self.release(again=self.dispatcher.has_work, forget=self.dispatcher.forgettable)
             return
         if attempts.without_slot:
             if self.take_slot():

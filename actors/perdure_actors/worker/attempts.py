@@ -60,6 +60,7 @@ class StepRunner(StepInfo):
     )  # fmt: skip
 
     run: RunInfo
+    nested = False
 
     def __init__(self, activation: Holder, execution: Execution, call: Call) -> None:
         assert call.step is not None
@@ -116,6 +117,10 @@ class StepRunner(StepInfo):
         return has_asked and self.step.limit is not None
 
     @property
+    def under_way(self) -> bool:
+        return self._link.under_way
+
+    @property
     def idempotency_key(self) -> str:
         return self._execution.context.unique(self.call.key)
 
@@ -134,6 +139,9 @@ class StepRunner(StepInfo):
         self, what: str, request: Any, release: Any, *args: object
     ) -> AbstractAsyncContextManager[tuple[str, Any]]:
         return self._link.hold(what, request, release, *args)
+
+    async def share(self) -> tuple[float, int | None]:
+        return await self._link.share()
 
     def tell(self, call: Any, *args: object) -> None:
         self._link.tell(call, *args)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 
-from perdure_actors.api.system_actors import is_system_actor
+from perdure_actors.api.system_actors import is_system_actor, system_type
 from perdure_actors.client.queries import children_to_take_over
 from perdure_actors.model.definitions import Definition
 from perdure_actors.model.hooks import RunInfo
@@ -102,13 +102,15 @@ class Dispatcher:
     @property
     def forgettable(self) -> bool:
         """Whether it is a system actor with nothing to remember."""
+        if not self._compact or self.execution is not None:
+            return False
         live_state = self._live_state
-        return (
-            self._compact
-            and self.execution is None
-            and live_state is not None
-            and live_state.is_blank
-        )
+        # It may have been taken over after its last turn.
+        if live_state is None and (kind := system_type(self.committer.address)):
+            with suppress(Unreadable):
+                stored = self.committer.actor_log.copy_state()
+                live_state = LiveState(kind, "", self.worker.store.vault, *stored)
+        return live_state is not None and live_state.is_blank
 
     def drop(self) -> None:
         execution, self.execution = self.execution, None

@@ -24,6 +24,8 @@ NESTED = SIDE + "in."
 class NestedAttempt:
     """It may be used from any event loop: a plain def step awaits another in one of its own."""
 
+    nested = under_way = True
+
     def __init__(
         self,
         outer: StepLink,
@@ -49,6 +51,12 @@ class NestedAttempt:
 
     async def cleared(self) -> None:
         """The outer step has been."""
+
+    async def share(self) -> tuple[float, int | None]:
+        loop = self._outer.worker.loop
+        return await asyncio.wrap_future(
+            asyncio.run_coroutine_threadsafe(self._outer.share(), loop)
+        )
 
     def tell(self, call: Startable[..., Any], *args: object) -> None:
         self._on_worker(self._outer.tell, call, *args)

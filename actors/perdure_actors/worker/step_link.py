@@ -16,6 +16,7 @@ from perdure_streams.protocol import commands
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commits import Commit
 from perdure_streams.protocol.entries import Entry
+from perdure_streams.store.operations.projects import UNSET
 
 POSTPONED = "postponed."
 
@@ -63,8 +64,16 @@ class StepLink:
     def place_in_line(self) -> Place:
         run, project = self.run, self.run.project or ""
         weight = self.worker.client.project_settings.last_known(project).weight
-        under_way = "parent" in run.options or bool(self._execution.replay.journal.outcomes)
-        return Place(run.id, project, weight, run.priority, under_way)
+        return Place(run.id, project, weight, run.priority, self.under_way)
+
+    @property
+    def under_way(self) -> bool:
+        return "parent" in self.run.options or bool(self._execution.replay.journal.outcomes)
+
+    async def share(self) -> tuple[float, int | None]:
+        project, kept = self.run.project, self.worker.client.project_settings
+        settings = UNSET if project is None else await kept.get(project)
+        return float(settings.weight), settings.concurrency
 
     @property
     def cleaning_up(self) -> bool:

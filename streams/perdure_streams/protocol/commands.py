@@ -68,6 +68,11 @@ def with_elsewhere(send: Command, steps: Iterable[str]) -> Command:
     return (*send, constants.SEND_ELSEWHERE, " ".join(steps))
 
 
+def bundle(address: str, name: str, payload: bytes) -> Command:
+    """Queue a message for a system actor, as one with the others that the server gets at once."""
+    return ("bundle", address, NO_REPLY, name, payload)
+
+
 def watch(run: str, reply: str, revive: str = AS_IT_IS) -> Command:
     return ("watch", run, reply, revive)
 

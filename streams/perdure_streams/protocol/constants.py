@@ -133,6 +133,8 @@ BOND_DETACHED: Final = "detached"
 BOND_MANAGED: Final = "supervised"
 # What a message carries for each usage ceiling above its run: the owner's id, tokens and cost.
 CARRIED_CEILINGS: Final = "budgets"
+# The option that has the payloads of a bundle's other messages.
+CARRIED_BUNDLE: Final = "bundle"
 
 # When a watch starts a finished run again.
 REVIVE_ANY: Final = "any"  # if it failed or was cancelled

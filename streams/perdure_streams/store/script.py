@@ -79,7 +79,7 @@ _LAYERS = (
     "base records commit",
     "lines leases runs commands users sending effects",
     "stream admission claims",
-    "finalizers timers deadlocks outbox",
+    "finalizers timers deadlocks outbox bundles",
     "shares caps",
     "control bookkeeping parking usage snapshots delete queries tags projects taking",
     "workers stats retention export",

@@ -19,8 +19,8 @@ from perdure import (
     wait_signal,
 )
 from perdure_supervisor import alarms
-from perdure_supervisor.sync import limits
-from perdure_supervisor.sync.limits import LimitState
+from perdure_supervisor.sync import limit_state
+from perdure_supervisor.sync.limit_state import LimitState
 from tests.support.processes import until
 
 
@@ -186,7 +186,7 @@ async def test_an_alarm_that_seems_to_ring_early_is_set_again(app, monkeypatch):
         readings.append(clock())
         return (readings[0] + readings[-1]) // 2
 
-    for module in alarms, limits:
+    for module in alarms, limit_state:
         monkeypatch.setattr(module, "clock", slow_clock)
 
     @step(limit=Limit("calls", rate=1, per=0.05))

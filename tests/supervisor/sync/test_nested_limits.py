@@ -9,7 +9,7 @@ import pytest
 
 from perdure import Deadlock, Limit, OutcomeUnknown, now, step, testing
 from perdure_supervisor.sync.limit_deadlocks import FullLimit, Waiter, deadlocked
-from perdure_supervisor.sync.limits import LimitState
+from perdure_supervisor.sync.limit_state import LimitState
 from tests.supervisor.sync.test_limits import drained, heaviest_window
 from tests.support.processes import until
 

@@ -98,6 +98,7 @@ function later.announce()
   local offer = not batch.contested and call('HGET', P .. 'offers', 'open')
   if offer and offer ~= '' then pcall(later.hand_off, unpacked(offer)) end -- if it fails, polls still find them
   later.post_commands()
+  if batch.bundles then later.send_bundles() end
   line_up()
   for _, queue in ipairs(batch.ready) do
     local waiting = batch.ready.waiting[queue]

@@ -95,6 +95,7 @@ local function finish_writing()
       batch.wrote = true
     end
     if batch.commands then later.post_commands() end
+    if batch.bundles then later.send_bundles() end
     if batch.ready then later.announce() end
     if batch.shares then later.save_shares() end
     if batch.caps then later.save_caps() end
