@@ -2,9 +2,9 @@
 --
 -- The project's home partition has as many seats as the cap. It counts those that are `out`, and
 -- keeps the `wants` of the partitions that ask for more. A partition counts the seats that it has
--- `asked` for and those that it has `spare`, lists the `queues` in which the project waits for one,
--- and returns each seat after one use. Commands between partitions arrive exactly once, so no seat is
--- ever made or lost. The hash `caps` has this state for as long as any of it is in use.
+-- `asked` for and those that it has `spare`, and returns each seat after one use. Commands between
+-- partitions arrive exactly once, so no seat is ever made or lost. The hash `caps` has this state for
+-- as long as any of it is in use.
 
 -- A spare seat goes back after this long, since its queue may have no worker.
 local SPARE_MS = 5000
@@ -14,7 +14,7 @@ local function cap_of(project)
   batch.caps = all
   if not all[project] then
     local stored = call('HGET', P .. 'caps', project)
-    all[project] = stored and unpacked(stored) or {out = 0, wants = {}, asked = 0, spare = 0, borrowed = 0, queues = {}}
+    all[project] = stored and unpacked(stored) or {out = 0, wants = {}, asked = 0, spare = 0, borrowed = 0}
     all[#all + 1] = project
   end
   return all[project]
@@ -23,7 +23,7 @@ end
 function later.save_caps()
   for _, project in ipairs(batch.caps) do
     local cap = batch.caps[project]
-    if cap.out + #cap.wants + cap.asked + cap.spare + cap.borrowed + #cap.queues > 0 then
+    if cap.out + #cap.wants + cap.asked + cap.spare + cap.borrowed > 0 then
       call('HSET', P .. 'caps', project, pack(cap))
     else
       call('HDEL', P .. 'caps', project)
@@ -64,30 +64,26 @@ function later.return_spare_seats(project, more)
   cap.spare = 0
 end
 
--- Lets the project have turns again in the queues where it waited for a seat. Returns whether any.
+-- Lets the project have turns again wherever it has a line. Returns whether it has any.
 local function reopen_lines(project)
-  local cap, any = cap_of(project), false
-  for _, queue in ipairs(cap.queues) do
-    local rank = call('ZRANGE', line_key(queue, project), 0, 0, 'WITHSCORES')[2]
+  local any = false
+  for _, queue in ipairs(call('SMEMBERS', P .. 'queues')) do
+    local key = line_key(queue, project)
+    local rank = call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
     if rank then
       call('ZADD', P .. KEY_PROJECTS_WAITING .. queue, 0, project)
-      note_ready(queue, 1)
+      note_ready(queue, call('ZCARD', key))
       note_waiting(queue, project, priority_of(rank))
       any = true
     end
   end
-  cap.queues = {}
   return any
 end
 
 function ops.seats_granted(_, _, project, count)
   local cap = cap_of(project)
   cap.asked, cap.spare = math.max(cap.asked - count, 0), cap.spare + count
-  local is_needed = reopen_lines(project)
-  for _, queue in ipairs(is_needed and {} or call('SMEMBERS', P .. 'queues')) do
-    is_needed = is_needed or call('EXISTS', line_key(queue, project)) == 1
-  end
-  if not is_needed or not settings_of(project).concurrency then
+  if not reopen_lines(project) or not settings_of(project).concurrency then
     later.return_spare_seats(project, 0)
   elseif PARTITIONS > 1 then
     set_timer(TIMER_SPARE_SEATS .. project, NOW + SPARE_MS)
@@ -133,9 +129,6 @@ end
 -- Takes the project out of the queue's turns until a seat is granted.
 function later.wait_for_seats(queue, project)
   call('ZADD', P .. KEY_PROJECTS_WAITING .. queue, format('%d', AT_ITS_CAP), project)
-  local queues, listed = cap_of(project).queues, false
-  for _, other in ipairs(queues) do listed = listed or other == queue end
-  if not listed then table.insert(queues, queue) end
   ask_for_seats(project, math.max(call('ZCARD', line_key(queue, project)), 1))
 end
 

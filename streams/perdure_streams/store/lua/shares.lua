@@ -9,7 +9,7 @@
 -- The queue's hash has that state under '', and each project's under '=' and its name.
 
 local FIRST_USUAL_MS, LEAST_USUAL_MS, USUAL_OF_LAST = 1000, 100, 16
--- How far `used` may be from the clock, in usual seats.
+-- How far `used` may be from the clock, in usual seats. It may be ahead by as many of its own `last`.
 local LEEWAY = 2
 local NOW_EXACT = NOW_US / 1000
 
@@ -25,18 +25,24 @@ local function shares_of(queue, begin)
   return all[queue]
 end
 
--- A project's share, brought up to now, and its score. `score` is the one that it has, if known.
-local function share_of(queue, shares, project, score)
-  local share, state, weight = shares.projects[project], shares.state, settings_of(project).weight
-  if not share then
+-- `score` is the one that the project has, if that is known.
+local function stored_share(queue, shares, project, score)
+  if not shares.projects[project] then
     local stored = call('HGET', P .. KEY_SHARES .. queue, '=' .. project)
-    share = stored and unpacked(stored) or {used = math.max(score or 0, state.clock), seats = 0, at = NOW_EXACT}
-    shares.projects[project], shares.projects[#shares.projects + 1] = share, project
+    local new = {used = math.max(score or 0, shares.state.clock), seats = 0, at = NOW_EXACT}
+    shares.projects[project], shares.projects[#shares.projects + 1] = stored and unpacked(stored) or new, project
   end
+  return shares.projects[project]
+end
+
+-- The same, brought up to now, and its score.
+local function share_of(queue, shares, project, score)
+  local share, state, weight = stored_share(queue, shares, project, score), shares.state, settings_of(project).weight
   local used = share.used + share.seats * math.max(NOW_EXACT - share.at, 0) / weight
   local leeway = LEEWAY * state.usual / weight
   local least = share.seats == 0 and (score or 0) < 0 and state.clock or state.clock - leeway
-  share.used, share.at = math.min(math.max(used, least, 0), state.clock + leeway), NOW_EXACT
+  local most = state.clock + math.max(leeway, LEEWAY * (share.last or 0) / weight)
+  share.used, share.at = math.min(math.max(used, least, 0), most), NOW_EXACT
   return share, share.used + share.seats * state.usual / weight
 end
 
@@ -44,9 +50,11 @@ local function set_score(queue, project, score)
   call('ZADD', P .. KEY_PROJECTS_WAITING .. queue, format('%.3f', score), project)
 end
 
--- Counts one seat more or fewer, and gives the project's new score.
-local function count_seat(queue, shares, project, change)
-  local share = share_of(queue, shares, project)
+-- Counts one seat more, or one fewer that has `lasted` so long, and gives the project's new score.
+local function count_seat(queue, shares, project, change, lasted)
+  local share = stored_share(queue, shares, project)
+  share.last = lasted or share.last
+  share_of(queue, shares, project)
   share.seats = math.max(share.seats + change, 0) -- the shares may have begun anew since it was counted
   if change > 0 then share.used = share.used + 1 / settings_of(project).weight end
   return select(2, share_of(queue, shares, project))
@@ -92,8 +100,9 @@ function later.vacate(actor)
   local project, queue = actor.seat, actor.queue
   local shares = actor.counted and shares_of(queue)
   if shares then
-    local state, score = shares.state, count_seat(queue, shares, project, -1)
-    state.usual = math.max(state.usual + (NOW - actor.seated_at - state.usual) / USUAL_OF_LAST, LEAST_USUAL_MS)
+    local lasted = NOW - actor.seated_at
+    local state, score = shares.state, count_seat(queue, shares, project, -1, lasted)
+    state.usual = math.max(state.usual + (lasted - state.usual) / USUAL_OF_LAST, LEAST_USUAL_MS)
     local listed = tonumber(call('ZSCORE', P .. KEY_PROJECTS_WAITING .. queue, project))
     if listed and listed >= 0 and listed < AT_ITS_CAP then set_score(queue, project, score) end
   end
