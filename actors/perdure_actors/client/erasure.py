@@ -92,6 +92,7 @@ class Erasure:
 
     async def end(self) -> Counter[str]:
         """Accept the project's work again. Gives the counts, unless another process got them."""
+        await self._store.relay.emptied()
         counts = await erasing.end(self._store, self.project)
         for run_id in self._standing_by:
             await self._client.delete_run(run_id)

@@ -12,6 +12,7 @@ import pytest
 from perdure import (
     Actor,
     App,
+    Budget,
     Erased,
     InvalidArguments,
     LimitExceeded,
@@ -22,6 +23,7 @@ from perdure import (
     lock,
     require_approval,
     step,
+    take_messages,
     wait_signal,
 )
 from perdure.ops.archive import export_app, import_app
@@ -119,6 +121,11 @@ def hot(server, seal_key):
     return Product(App("t" + secrets.token_hex(4), server.url))
 
 
+async def left(server, app):
+    """For where ids are private too. A worker's last claim names the actor that it got."""
+    return set(await readable(server, app, "private")) - {"offers", "calls"}
+
+
 async def erases_one_of_two(product, server, before_the_erase):
     app = product.app
     async with app.worker():
@@ -129,7 +136,7 @@ async def erases_one_of_two(product, server, before_the_erase):
         assert await app.projects.erase("acme") == Erased(
             runs=10, actors=1, schedules=1, approvals=1, grants=1, shared=(("Notes", "shared"),)
         )
-        assert not await readable(server, app, "private")
+        assert not await left(server, app)
         assert (await app.projects.get("acme")).weight == 1
         assert len([run async for run in app.runs()]) == 10
         assert list(await app.usage()) == ["other"]
@@ -200,7 +207,7 @@ async def test_who_used_an_actor_outlasts_its_runs(product, server, tmp_path, re
         tombstones = 2 if removal == "retention" else 0
         expected = Erased(actors=1, tombstones=tombstones, shared=shared)
         assert await app.projects.erase("acme") == expected
-        assert not await readable(server, app, "private")
+        assert not await left(server, app)
         for key, projects in users.items():
             assert len(await product.lines(key)) == (0 if key == "own" else len(projects))
         if removal == "retention":
@@ -253,6 +260,33 @@ async def test_runs_of_others_in_its_trees_and_its_actors_stay(hot):
 
 async def has_children(app, project):
     return [run async for run in app.runs(name="hold", project=project)]
+
+
+async def test_runs_that_wait_for_a_budget_a_cap_or_their_taker(hot, server):
+    app = hot.app
+
+    @app.actor
+    class Chat(Actor):
+        @handler
+        async def say(self, text: str) -> None:
+            await take_messages()
+            await wait_signal("go")
+
+    async with app:
+        await Chat.ref("shared").say.options(project="other", delay=3600).send("kept")
+        say = Chat.ref("shared").say.options(project="acme")
+        taken = [await say.send("private") for _ in range(3)][-1]
+        await app.projects.set("acme", concurrency=1, budget=Budget(tokens=1))
+        job = hot.job.options(project="acme")
+        async with app.worker():
+            await phase(taken, "waiting")
+            await job("private")
+            await phase(await job.spawn("private"), "waiting")
+        await asyncio.gather(*(job.spawn("private") for _ in range(5)))
+        assert await app.projects.erase("acme") == Erased(runs=10, shared=(("Chat", "shared"),))
+        assert not await readable(server, app, "private", "acme")
+        async with app.worker():
+            assert await job("anew") == "anew"
 
 
 async def test_work_that_arrives_meanwhile_is_refused(hot, server, monkeypatch):
@@ -309,7 +343,7 @@ async def test_with_the_memory_full_and_no_worker(seal_key):
             assert (erased.runs, erased.grants) == (14, 1) and not await app.approvals.grants()
             async with app.worker():
                 await app.projects.erase("acme")
-                assert not await readable(server, app, "private")
+                assert not await left(server, app)
 
 
 async def test_a_process_that_wakes_after_the_end_removes_nothing(hot):

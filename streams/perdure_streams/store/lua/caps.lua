@@ -145,6 +145,7 @@ function ops.settings(_, _, project, settings)
   local key = P .. 'projects'
   if settings == '' then call('HDEL', key, project) else call('HSET', key, project, settings) end
   if batch.settings then batch.settings[project] = nil end
+  if settings == '' then call('ZREM', P .. 'timers', TIMER_SPARE_SEATS .. project) end
   later.return_spare_seats(project, 0)
   reopen_lines(project)
   grant_seats(project)
