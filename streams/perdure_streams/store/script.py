@@ -77,7 +77,8 @@ def _layered(layers: Sequence[str], direct: int) -> str:
 
 _LAYERS = (
     "base records commit",
-    "lines leases runs commands users sending effects",
+    "delivery runs commands users sending effects",
+    "lines leases",
     "stream admission claims",
     "finalizers timers deadlocks outbox bundles",
     "shares caps",
@@ -87,7 +88,7 @@ _LAYERS = (
     "reminders erasing",
 )
 
-BATCH = Script(f"{_layered(_LAYERS, direct=4)}\n{lua('main')}")
+BATCH = Script(f"{_layered(_LAYERS, direct=5)}\n{lua('main')}")
 BEAT = Script(lua("beat"))
 OPEN = Script(lua("open"))
 PROBE = Script(lua("probe"))

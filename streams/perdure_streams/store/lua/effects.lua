@@ -8,6 +8,20 @@ local function activate(actor, run, phase, note, commit)
   if not run.began and not is_task(actor.address) then set(run, 'began', commit.ended or commit.first - 1) end
 end
 
+local NO_SETTINGS = {weight = 1}
+
+-- A project's weight and concurrency, of which every partition has a copy.
+local function settings_of(project)
+  if project == '' then return NO_SETTINGS end
+  local known = batch.settings or {}
+  batch.settings = known
+  if not known[project] then
+    local stored = call('HGET', P .. 'projects', project)
+    known[project] = stored and unpacked(stored) or NO_SETTINGS
+  end
+  return known[project]
+end
+
 -- A run that goes on needs a seat, if its project has a cap or its queue is being shared out. If the cap
 -- has none, the actor goes back into line. Its owner starts no step before it has had this answer.
 function effects.phase(actor, commit, run_id, phase, note)
@@ -20,14 +34,11 @@ function effects.phase(actor, commit, run_id, phase, note)
     post_commands() -- the last run's seat may be on its way back
     if not later.take_seat(actor, project) then
       activate(actor, run, PHASE_WAITING, 'a slot of its project, which is at its cap', commit)
-      return release(actor, commit.seen, '', true, commit.has_permit)
+      return later.release(actor, commit.seen, '', true, commit.has_permit)
     end
   end
   activate(actor, run, phase, note, commit)
 end
-
--- One of the active run's steps has been granted a permit, in case the actor goes back into line.
-function effects.has_permit(_, commit) commit.has_permit = true end
 
 function effects.finish(actor, commit, run_id, position, phase, remark)
   local run, seq, entry_at = get_run(run_id), commit.first + position, commit.entries_at + position * ENTRY_WORDS
@@ -52,23 +63,4 @@ function effects.add_finalizer(_, _, run_id, field, value)
   add_finalizer(get_run(run_id), field, value)
   -- deadlocks.lua caches whom each run awaits, and this run may now await another.
   if batch.cached_waits and batch.cached_waits[run_id] then batch.cached_waits = nil end
-end
-
-function effects.release(actor, commit, queue, again, forget)
-  -- The commit's commands go first: an answer that they bring this actor is work to queue it for.
-  post_commands()
-  if actor.fence ~= commit.fence then return end
-  release(actor, commit.seen, queue, again == '1', commit.has_permit)
-  -- A system actor with nothing to remember leaves nothing behind.
-  if forget == '1' and not actor.ready and actor.waiting == 0 then later.drop_actor(actor) end
-end
-
--- A worker that is now idle offers to take the next ready actor of its queues, which are the last
--- arguments. claims.lua has the rest.
-function effects.offer(_, _, number, milliseconds, ...)
-  number = tonumber(number)
-  local taken = call('HGET', P .. 'offers', SESSION)
-  local taken_number = taken and unpack(unpacked(taken))
-  if taken and taken_number >= number then return end
-  call('HSET', P .. 'offers', 'open', pack({SESSION, number, NOW + milliseconds, {...}, NOW}))
 end

@@ -1,9 +1,6 @@
 -- Ready streams. An actor with work is in a line, or has exactly one entry in one of these streams.
 -- That entry, while it is pending, is its owner's lease. The fence is what makes the lease safe.
 
--- A larger payload is left out of a notification: subscribers' buffers are small.
-local NOTIFICATION_BYTES = 16384
-
 local NO_RUN = {}
 
 -- One actor's damaged keys must not cost a worker the leases that come with it.
@@ -43,38 +40,6 @@ local function unqueue(actor)
   actor.queue = home_queue(actor.queue) or actor.queue
 end
 
-local function notify_owner(actor, item) notify(CHANNEL_PROCESS .. string.match(actor.fence, '^[^ ]*'), item) end
-
--- An entry's head: the msgpack array [key, name, nil], which no Lua table can stand for.
-local function head(key, name)
-  local array_of_three, packed_nil = '\147', '\192'
-  return array_of_three .. pack(key, name) .. packed_nil
-end
-
--- Appends an entry for the owner to act on, and sees to it that there is an owner.
-local function deliver(actor, kind, run, entry_head, payload, is_permit)
-  local seq = append(actor, kind, run, entry_head, payload)
-  if kind == ENTRY_MESSAGE or kind == ENTRY_RESUME then
-    -- It waits in the mailbox. The reply to the commit that ends the active run will include it.
-    if actor.active and (not actor.listening or actor.parked) then return seq end
-    if actor.active then actor.news = seq end
-  elseif actor.parked and not actor.fence then
-    return seq
-  else
-    actor.news = seq
-  end
-  if not actor.fence then
-    -- An actor that moved with an empty mailbox has no queue, and may have a delayed run.
-    actor.queue = actor.queue or get_run(run).queue or 'default'
-    enqueue(actor, is_permit)
-  elseif #payload + #entry_head < NOTIFICATION_BYTES then
-    notify_owner(actor, {'entry', actor.address, actor.inc, seq, kind, run, NOW, entry_head, payload})
-  else
-    notify_owner(actor, {'check', actor.address})
-  end
-  return seq
-end
-
 -- Delivers the permit that a step's attempt waits for at a limit. Others wait for that permit, so the
 -- actor goes to the front of its line.
 function later.deliver_permit(actor, run, entry_head, payload)
@@ -93,11 +58,35 @@ local function release(actor, seen, queue, again, has_permit)
   end
 end
 
+later.enqueue, later.release = enqueue, release
+
+-- One of the active run's steps has been granted a permit, in case the actor goes back into line.
+function effects.has_permit(_, commit) commit.has_permit = true end
+
+function effects.release(actor, commit, queue, again, forget)
+  -- The commit's commands go first: an answer that they bring this actor is work to queue it for.
+  post_commands()
+  if actor.fence ~= commit.fence then return end
+  release(actor, commit.seen, queue, again == '1', commit.has_permit)
+  -- A system actor with nothing to remember leaves nothing behind.
+  if forget == '1' and not actor.ready and actor.waiting == 0 then later.drop_actor(actor) end
+end
+
+-- A worker that is now idle offers to take the next ready actor of its queues, which are the last
+-- arguments. claims.lua has the rest.
+function effects.offer(_, _, number, milliseconds, ...)
+  number = tonumber(number)
+  local taken = call('HGET', P .. 'offers', SESSION)
+  local taken_number = taken and unpack(unpacked(taken))
+  if taken and taken_number >= number then return end
+  call('HSET', P .. 'offers', 'open', pack({SESSION, number, NOW + milliseconds, {...}, NOW}))
+end
+
 -- Ends a batch in which actors became ready: hands one to an idle worker, and announces the rest.
 function later.announce()
   local offer = not batch.contested and call('HGET', P .. 'offers', 'open')
   if offer and offer ~= '' then pcall(later.hand_off, unpacked(offer)) end -- if it fails, polls still find them
-  later.post_commands()
+  post_commands()
   if batch.bundles then later.send_bundles() end
   line_up()
   for _, queue in ipairs(batch.ready) do

@@ -9,8 +9,6 @@ local GROUP = 'workers'
 -- Within one priority.
 local RANKS, RANK_PERMIT, RANK_WOKEN, RANK_CHILD, RANK_ROOT = 4, 0, 1, 2, 3
 
-local function is_task(address) return string.sub(address, 1, 1) == TASK_PREFIX end
-
 local function line_key(queue, project) return P .. KEY_LINE .. #queue .. ':' .. queue .. project end
 
 local function priority_of(rank) return -math.floor(rank / RANKS) end
@@ -89,18 +87,4 @@ local function leave_line(actor)
   if actor.rank % RANKS == RANK_PERMIT then call('ZREM', P .. KEY_PERMIT_HOLDERS .. queue, member) end
   if call('ZREM', key, member) > 0 and call('EXISTS', key) == 0 then close_line(queue, project) end
   actor.rank = nil
-end
-
-local NO_SETTINGS = {weight = 1}
-
--- A project's weight and concurrency, of which every partition has a copy.
-local function settings_of(project)
-  if project == '' then return NO_SETTINGS end
-  local known = batch.settings or {}
-  batch.settings = known
-  if not known[project] then
-    local stored = call('HGET', P .. 'projects', project)
-    known[project] = stored and unpacked(stored) or NO_SETTINGS
-  end
-  return known[project]
 end
