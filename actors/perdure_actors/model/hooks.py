@@ -202,6 +202,7 @@ class Hooks:
                 if name == "around_step":
                     fix = "Have it yield once, under @contextlib.asynccontextmanager."
                 raise ConfigError(f"{type(middleware).__name__}.{name} is async. {fix}")
+            _check_parameters(hook, name, type(middleware).__name__)
         return Hooks((*self.middleware, middleware))
 
 
@@ -211,6 +212,20 @@ _NAMES = [name for name in vars(Middleware) if not name.startswith("_")]
 def _hook(middleware: object, name: str) -> Any:
     hook = getattr(middleware, name, None)
     return None if getattr(hook, "__func__", None) is getattr(Middleware, name) else hook
+
+
+def _check_parameters(hook: Any, name: str, owner: str) -> None:
+    _, *wanted = inspect.signature(getattr(Middleware, name)).parameters
+    try:
+        if inspect.isfunction(hook) or inspect.ismethod(hook):
+            inspect.signature(hook, follow_wrapped=False).bind(*wanted)
+    except TypeError:
+        raise ConfigError(f"{owner}.{name} must take ({', '.join(wanted)}).") from None
+    if name == "around_step" and hook and inspect.isgeneratorfunction(inspect.unwrap(hook)):
+        raise ConfigError(
+            f"{owner}.around_step is a plain generator. Make it an async def, under "
+            "@contextlib.asynccontextmanager."
+        )
 
 
 class StepLimit(Protocol):

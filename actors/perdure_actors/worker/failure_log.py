@@ -25,13 +25,17 @@ def log_failure(vault: Vault, end: End, run: RunInfo | None) -> None:
         end.run,
         name,
         vault.sanitizer.text(failure_line(stored)),
-        exc_info=_masked(error, vault.sanitizer, set()),
+        exc_info=masked(error, vault.sanitizer),
         extra={"run_id": end.run, "run_name": name},
     )
 
 
-def _masked(error: BaseException, sanitizer: Sanitizer, seen: set[int]) -> BaseException:
+def masked(error: BaseException, sanitizer: Sanitizer) -> BaseException:
     """A stand-in with the class's name and the same frames, whose texts hold no secret."""
+    return _masked(error, sanitizer, set())
+
+
+def _masked(error: BaseException, sanitizer: Sanitizer, seen: set[int]) -> BaseException:
     seen.add(id(error))
 
     def is_new(other: BaseException) -> bool:

@@ -26,6 +26,7 @@ from perdure_actors.model.options import DEFAULT_QUEUE
 from perdure_actors.replay.sandbox.selftest import check_interpreter
 from perdure_actors.worker.activation import Activation
 from perdure_actors.worker.committer import Committer
+from perdure_actors.worker.failure_log import masked
 from perdure_actors.worker.poller import Poller
 from perdure_actors.worker.reaper import Reaper
 from perdure_actors.worker.slots import Slots
@@ -321,7 +322,9 @@ class Worker:
 
     def hook_failed(self, hook: Callable[..., None], error: Exception) -> None:
         name = getattr(hook, "__qualname__", "A hook")
-        self.complain(f"{name} failed: {self.store.vault.sanitizer.text(repr(error))}")
+        sanitizer = self.store.vault.sanitizer
+        message = f"{name} failed: {sanitizer.text(repr(error))}"
+        self.store.complain(message, masked(error, sanitizer))
 
     # Logging.
 

@@ -254,13 +254,13 @@ class Store:
             f"all: {reason}. Check the user's permissions against docs/servers.md."
         )
 
-    def complain(self, message: str) -> None:
+    def complain(self, message: str, error: BaseException | None = None) -> None:
         """Log a warning that may recur, at most once a minute."""
         now = time.monotonic()
         if now - self._complaints.get(message, -COMPLAINT_SECONDS) >= COMPLAINT_SECONDS:
             recent = {m: t for m, t in self._complaints.items() if now - t < COMPLAINT_SECONDS}
             self._complaints = recent | {message: now}
-            log.warning("%s", message)
+            log.warning("%s", message, exc_info=error)
 
     def _hear(self, partition: int, message: bytes) -> None:
         # An empty message only tests whether anybody is listening.

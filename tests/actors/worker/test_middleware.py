@@ -1,7 +1,7 @@
 """Middleware sees each live attempt and each run's start and end, and a failure is logged once."""
 
 import logging
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import pytest
 
@@ -167,3 +167,59 @@ async def test_a_failed_run_logs_one_error_with_its_traceback_and_no_secret(app,
     )
     assert "in job" in caplog.text and "in look_up" in caplog.text
     assert "no customer for" in caplog.text and "Zq8xW2" not in caplog.text
+
+
+async def test_a_guard_sees_every_argument_by_name_with_its_default(app):
+    seen = []
+
+    class Guard:
+        def around_step(self, attempt):
+            seen.append(attempt.arguments)
+
+    @step
+    async def drop(table: str, force: bool = True, *more: int) -> None: ...
+
+    @app.task
+    async def careless() -> None:
+        await drop(table="users", force=True)
+        await drop("logs", False, 1)
+
+    app.registry.use(Guard())
+    async with app.worker():
+        await careless()
+    assert seen == [
+        {"table": "users", "force": True, "more": ()},
+        {"table": "logs", "force": False, "more": (1,)},
+    ]
+
+
+def test_a_hook_that_could_never_be_called_is_refused():
+    class Short:
+        def run_ended(self, run): ...
+
+    class Plain:
+        @contextmanager
+        def around_step(self, attempt):
+            yield
+
+    with pytest.raises(ConfigError, match=r"Short.run_ended must take \(run, phase\)"):
+        App("any", middleware=[Short()])
+    with pytest.raises(ConfigError, match="asynccontextmanager"):
+        App("any", middleware=[Plain()])
+
+
+async def test_a_hooks_error_is_logged_with_its_traceback_and_masked(app, caplog):
+    password = "hunter2" * 3
+
+    class Broken:
+        def run_ended(self, run, phase):
+            raise ValueError(f"password={password}")
+
+    @app.task
+    async def job() -> None: ...
+
+    app.registry.use(Broken())
+    async with app.worker():
+        await job()
+    assert "in run_ended" in caplog.text
+    assert password not in caplog.text
