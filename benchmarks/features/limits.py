@@ -21,7 +21,7 @@ from perdure_supervisor.sync.limit_state import LimitState
 
 app = App("limits")
 
-RUNS, BATCH = 500, 1000
+RUNS, BATCH, STEPS_EACH = 500, 1000, 20
 WEIGHTS = {"one": 1, "two": 2, "four": 4}
 
 # These benchmarks have one worker, so this numbers the starts of all their steps.
@@ -64,8 +64,8 @@ async def job(gate: str = "") -> int:
 
 
 @app.task
-async def shared_job(limit: str) -> int:
-    return await SHARED[limit](0)
+async def shared_job(limit: str) -> list[int]:
+    return await asyncio.gather(*map(SHARED[limit], range(STEPS_EACH)))
 
 
 @asynccontextmanager
@@ -96,9 +96,10 @@ async def speed(steps: int) -> Figure:
 
 async def in_line(waiters: int) -> None:
     async def reached() -> bool:
-        found = len((await app.state(LimitState, "narrow")).waiting)
+        state = await app.state(LimitState, "narrow")
+        found = len(state.waiting)
         await asyncio.sleep(found / 100_000)  # reading a long line takes a while
-        return found == waiters
+        return found == waiters and len(state.holders) == 1
 
     await until(reached, f"{waiters:,} runs to wait at the limit")
 
@@ -116,6 +117,7 @@ async def round_trip() -> float:
 async def newcomer(gate: Path, waiters: int) -> list[Figure]:
     big = job.options(project="big")
     holder = await big.spawn(str(gate))
+    await in_line(0)
     await asyncio.gather(*(big.spawn() for _ in range(10)))
     await in_line(10)
     with_few = await round_trip()
@@ -143,10 +145,11 @@ async def newcomer(gate: Path, waiters: int) -> list[Figure]:
 
 
 async def shares(limit: str, runs: int) -> Figure:
-    """Each project has runs in line from when the first 20% have started until the first 50%."""
+    """Each project has steps in line from when the first 20% have started until the first 50%."""
     projects = [project for _ in range(runs) for project in WEIGHTS]
     numbers = await asyncio.gather(*(shared_job.options(project=p)(limit) for p in projects))
-    order = [project for _, project in sorted(zip(numbers, projects, strict=True))]
+    project_of = {n: p for run, p in zip(numbers, projects, strict=True) for n in run}
+    order = [project_of[n] for n in sorted(project_of)]
     served = Counter(order[len(order) // 5 : len(order) // 2])
     due = served.total() / sum(WEIGHTS.values())
     miss = max(abs(served[project] / (weight * due) - 1) for project, weight in WEIGHTS.items())
@@ -159,7 +162,7 @@ async def measure_all(quick: bool) -> list[Figure]:
         figures = [await speed(5 if quick else 50)]
         for project, weight in WEIGHTS.items():
             await app.projects.set(project, weight=weight)
-        figures += [await shares(limit, 150 if quick else 1000) for limit in SHARED]
+        figures += [await shares(limit, 15 if quick else 100) for limit in SHARED]
         return figures + await newcomer(folder / "gate", 1000 if quick else 100_000)
 
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache, partial
 from inspect import isasyncgenfunction, iscoroutinefunction
 from typing import Any, Literal
 
@@ -34,6 +34,36 @@ REPORT_SECONDS = 0.01
 
 #: The permits of the running step and of those that it is nested in, outermost first.
 _held: ContextVar[tuple[Permit, ...]] = ContextVar("perdure.permits", default=())
+
+
+class _Handlers:
+    """Those of one limit's actor. A reference would bind them anew for each step."""
+
+    def __init__(self, actor: str) -> None:
+        ref = LimitState.ref(actor)
+        self.request, self.release, self.set_terms = ref.request, ref.release, ref.set_terms
+        self.started, self.unused = ref.started, ref.unused
+
+
+_handlers_of = lru_cache(1024)(_Handlers)
+
+
+class _StartReport:
+    """Tells the limit once a step has started, which may be long after its grant."""
+
+    def __init__(self, attempt: Attempt, permits: _Handlers, ticket: str, longest: float) -> None:
+        self._attempt, self._permits, self._ticket = attempt, permits, ticket
+        self._longest_pause = longest
+        self._look_in(REPORT_SECONDS)
+
+    def _look_in(self, pause: float) -> None:
+        self.timer = asyncio.get_running_loop().call_later(pause, self._look, pause)
+
+    def _look(self, pause: float) -> None:
+        if self._attempt.started:
+            self._attempt.tell(self._permits.started, self._ticket)
+        else:
+            self._look_in(min(2 * pause, self._longest_pause))
 
 
 class Limit:
@@ -139,7 +169,7 @@ class Limit:
     @asynccontextmanager
     async def around_step(self, attempt: Attempt) -> AsyncIterator[None]:
         weight, actor = self._weigh(attempt.args, attempt.kwargs), self._actor_key(attempt)
-        permits, run = LimitState.ref(actor), attempt.run
+        permits, run = _handlers_of(actor), attempt.run
         project = run.project or ""
         terms = await attempt.share() if project else DEFAULT_TERMS
         standing = (project, run.priority, _stage_of(attempt), *terms)
@@ -159,27 +189,18 @@ class Limit:
             # A long line may have been joined under terms that have changed since.
             if project and (terms := await attempt.share()) != tuple(answer or DEFAULT_TERMS):
                 attempt.tell(permits.set_terms, project, *terms)
-            loop = asyncio.get_running_loop()
-            timer: asyncio.TimerHandle | None = None
-
-            def report(pause: float) -> None:
-                nonlocal timer
-                if attempt.started:
-                    attempt.tell(permits.started, ticket)
-                else:
-                    timer = loop.call_later(pause, report, min(2 * pause, self.per / 10))
-
+            report = None
             token = _held.set((*_held.get(), (actor, ticket)))
             try:
                 if weight:
                     await attempt.cleared()
-                    timer = loop.call_later(REPORT_SECONDS, report, REPORT_SECONDS)
+                    report = _StartReport(attempt, permits, ticket, self.per / 10)
                 yield
             finally:
                 with suppress(ValueError):  # the collector closes a lost task in another context
                     _held.reset(token)
-                if timer is not None:
-                    timer.cancel()
+                if report is not None:
+                    report.timer.cancel()
                 if weight and not attempt.started:  # a budget refused it, or it was given up
                     attempt.tell(permits.unused, ticket)
 
