@@ -41,7 +41,7 @@ async def visit(usher, *args):
         return said
 
 
-@pytest.mark.parametrize(("luggage", "turns"), [(0, range(1, 3)), (3000, range(9, 14))])
+@pytest.mark.parametrize(("luggage", "turns"), [(0, range(1, 10)), (3000, range(13, 26))])
 async def test_messages_that_arrive_at_once_take_one_turn_in_order(app, hasty, luggage, turns):
     @app.task
     async def party() -> list[str]:
