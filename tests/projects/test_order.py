@@ -270,3 +270,21 @@ async def test_a_resumed_starter_does_not_start_its_root_again(app):
 async def test_a_wrong_priority_is_refused(jobs, priority):
     with pytest.raises(InvalidArguments, match="Give a whole number"):
         jobs.job.options(priority=priority)
+
+
+async def test_a_tree_in_one_partition_gets_its_share_of_all(app, jobs, monkeypatch):
+    monkeypatch.setenv("PERDURE_PARTITIONS", "8")
+
+    @app.task
+    async def tree() -> None:
+        for _ in range(150):
+            await jobs.job.spawn("tree")
+
+    async with app:
+        async with app.worker(concurrency=1, grace=0):
+            await tree.options(project="tree")()
+        await jobs.spawn("spread", 300, project="spread")
+        jobs.started.clear()
+        async with app.worker(concurrency=16, grace=0):
+            await until(lambda: len(jobs.started) == 16)
+            assert Counter(await jobs.let_through(96))["tree"] >= 32  # and not 6

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextvars import Context
+from typing import Any
 
 from perdure_actors.api.system_actors import is_system_actor
 from perdure_actors.model import propagation
@@ -179,14 +180,27 @@ class Activation(Owner):
         return lingers > LINGER_SECONDS / CROWDED_DIVISOR and lingers > self._linger()
 
     @property
+    def _options(self) -> dict[str, Any]:
+        """Those of the run that it is busy with, or else of the next."""
+        if (execution := self.dispatcher.execution) is not None:
+            return execution.info.options
+        mail = self.committer.actor_log.next_mail() if self.committer.loaded else None
+        return getattr(mail, "options", None) or {}
+
+    @property
+    def project(self) -> str:
+        project: str = self._options.get("project", "")
+        return project
+
+    @property
+    def takes_a_slot(self) -> bool:
+        return self.slot.held and self.slot.weight > 0
+
+    @property
     def _has_rival(self) -> bool:
         """Whether work waits on the server that may be due for a slot before this actor."""
-        if (execution := self.dispatcher.execution) is not None:
-            options = execution.info.options
-        else:
-            options = getattr(self.committer.actor_log.next_mail(), "options", None) or {}
-        project, priority = options.get("project", ""), options.get("priority", 0)
-        return self.slot.weight > 0 and self.worker.has_rival(project, priority)
+        priority = self._options.get("priority", 0)
+        return self.slot.weight > 0 and self.worker.has_rival(self.project, priority)
 
     @property
     def _may_leave(self) -> bool:

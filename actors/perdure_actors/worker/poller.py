@@ -1,8 +1,10 @@
 """Finding work: one poll of a partition fires its timers and claims its ready actors."""
 
 import asyncio
+import math
 
 from perdure_actors.model.side_queues import Resting
+from perdure_actors.worker.backlogs import Backlogs
 from perdure_actors.worker.committer import Committer
 from perdure_actors.worker.handoffs import Handoffs
 from perdure_actors.worker.interfaces import Host
@@ -29,8 +31,8 @@ class Poller:
         self._polling: dict[int, set[str] | None] = {}
         self._timers: dict[int, tuple[int, asyncio.TimerHandle]] = {}
         self._scheduled = False
-        #: Whose work is known to wait in each partition.
-        self._waiting: dict[int, fleet.Waiting] = {}
+        self.backlogs = Backlogs()
+        self._waiting = self.backlogs.waiting
         #: Partitions that may have actors in line that have been granted a permit.
         self._permits: set[int] = set()
         #: What it polls, in this order. The first is the service queue.
@@ -82,10 +84,6 @@ class Poller:
     def _may_borrow(self) -> bool:
         return bool(self._permits) and self._worker.slots.has_one_to_lend
 
-    def has_rival(self, project: str, priority: int) -> bool:
-        """Whether work of another project, or of a higher priority, waits for a worker."""
-        return any(w.project != project or w.priority > priority for w in self._waiting.values())
-
     def offer(self, committer: Committer, freed: int) -> None:
         """Leave an offer with the next commit, if freeing so many slots makes the worker idle."""
         worker = self._worker
@@ -118,8 +116,9 @@ class Poller:
 
     def _note_waiting(self, partition: int, arrived: fleet.Waiting) -> None:
         before = self._waiting.get(partition)
-        self._waiting[partition] = arrived.beside(before or arrived)
-        if before != self._waiting[partition]:
+        merged = (before or arrived).beside(arrived)
+        self._waiting[partition] = merged
+        if before != merged:
             self._worker.slots.wake_line()
             if before is not None:  # something new behind a backlog should not wait for a round
                 self._ready = {partition: self._ready[partition], **self._ready}
@@ -173,6 +172,8 @@ class Poller:
         worker = self._worker
         # A worker that is draining claims nothing, but still asks what its offer has brought.
         ready = [] if worker.draining else [p for p in self._ready if p not in self._polling]
+        if len(self._waiting) > 1 and worker.slots.room:
+            self._even_out(ready)
         ready.sort(key=self._ready.__getitem__)
         share = min(max(worker.slots.room // max(len(ready), 1), 1), CLAIM_MOST)
         for at, partition in enumerate(ready):
@@ -193,13 +194,30 @@ class Poller:
         for partition in due - self._polling.keys():
             self._start(partition, 0, 0, reserved=0)
 
-    def _start(self, partition: int, room: int, depth: int, reserved: int) -> None:
+    def _even_out(self, ready: list[int]) -> None:
+        """Put the partitions in order of urgency, and poll one first for a project that is owed."""
+        worker, urgency = self._worker, self.backlogs.urgency()
+        # One that nothing is known of may have anything.
+        ready.sort(key=lambda partition: -urgency.get(partition, math.inf))
+        holders = (each.project for each in worker.activations.values() if each.takes_a_slot)
+        if owed := self.backlogs.owed(holders, worker.slots.size):
+            project, room = owed[0], min(owed[1], worker.slots.room, CLAIM_MOST)
+            for partition in [each for each in ready if self.backlogs.has(each, project)][:1]:
+                ready.remove(partition)
+                del self._ready[partition]
+                self._start(partition, room, len(self.queues), room, project)
+
+    def _start(
+        self, partition: int, room: int, depth: int, reserved: int, owed: str | None = None
+    ) -> None:
         self._due.discard(partition)
         self._polling[partition] = set()
         self._worker.slots.free -= reserved
-        self._worker.store.spawn(self._poll, partition, room, depth, reserved)
+        self._worker.store.spawn(self._poll, partition, room, depth, reserved, owed)
 
-    async def _poll(self, partition: int, room: int, depth: int, reserved: int) -> None:
+    async def _poll(
+        self, partition: int, room: int, depth: int, reserved: int, owed: str | None
+    ) -> None:
         """Claim up to `room` actors from the first `depth` queues."""
         worker, asked, offer = self._worker, clock.uptime(), self.handoffs.numbers[partition]
         lenders, known = None, self._waiting.get(partition)
@@ -208,7 +226,7 @@ class Poller:
             lenders = dict(worker.slots.lenders)
         try:
             polled = await fleet.poll(
-                worker.store, partition, offer, room, self.queues, depth, lenders
+                worker.store, partition, offer, room, self.queues, depth, lenders, owed
             )
         except PerdureError as error:
             worker.complain(f"Cannot look for work: {error}")
@@ -228,9 +246,10 @@ class Poller:
             self._waiting.pop(partition, None)
         if polled.queue:
             self._mark(partition, self._ranks[polled.queue])
-            if polled.waiting and partition not in self._waiting:
-                self._waiting[partition] = polled.waiting
-                if polled.waiting != known:
+            if polled.waiting:
+                news = self._waiting.get(partition, polled.waiting)
+                self._waiting[partition] = polled.waiting.beside(news)
+                if known is None or polled.waiting[:2] != known[:2]:
                     worker.slots.wake_line()
         elif 0 < depth < len(self.queues):
             self._mark(partition, depth)

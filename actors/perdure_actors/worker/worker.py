@@ -259,7 +259,7 @@ class Worker:
         self.poller.offer(committer, freed)
 
     def has_rival(self, project: str, priority: int) -> bool:
-        return self.poller.has_rival(project, priority)
+        return self.poller.backlogs.has_rival(project, priority)
 
     def start_step(
         self, attempts: Coroutine[Any, Any, None], variables: Context

@@ -2,7 +2,7 @@
 
 -- So that they never starve, one turn in so many goes to new roots, and one to new children.
 local RESERVED_TURN = 16
-local PLACE_DIGITS = 16
+local PLACE_DIGITS, PROJECTS_NAMED = 16, 4
 
 -- The score of a project that waits for a seat under its cap. No other score is as high.
 local AT_ITS_CAP = 1e15
@@ -94,11 +94,17 @@ local function admit_arrival(queue)
   return 1
 end
 
--- Adds to `waiting`, which is as in `note_waiting`, what the queue has.
+-- Adds to `waiting`, which is as in `note_waiting`, what the queue has. Workers even out the shares
+-- between partitions, so with several the next few projects follow, each with its weight.
 local function describe_waiting(queue, waiting)
   local project, _, rival = next_projects(queue)
   if not project then return end
   local rank = call('ZRANGE', line_key(queue, project), 0, 0, 'WITHSCORES')[2] or 0
   waiting[1] = not rival and (waiting[1] or project) == project and project or 0
   waiting[2] = math.max(waiting[2] or -math.huge, priority_of(rank))
+  if PARTITIONS == 1 then return end
+  local key, below_cap = P .. KEY_PROJECTS_WAITING .. queue, format('%d', AT_ITS_CAP - 1)
+  for _, each in ipairs(call('ZRANGEBYSCORE', key, '-inf', below_cap, 'LIMIT', 0, PROJECTS_NAMED)) do
+    waiting[#waiting + 1] = {each, tostring(settings_of(each).weight)}
+  end
 end

@@ -92,14 +92,16 @@ local function next_due() return call('ZRANGE', P .. 'timers', 0, 0, 'WITHSCORES
 
 -- Fires the timers that are due, and claims up to `room` actors from the first `depth` of the worker's
 -- queues, which follow. With `loans`, as in shares.lua, it also claims some that have permits.
+-- A project that is `owed` slots goes first. Its name comes after an '='.
 function writes.poll(at, stop)
-  local _, room, depth, loans = unpack(ARGV, at, at + 3)
+  local _, room, depth, loans, owed = unpack(ARGV, at, at + 4)
+  batch.owed = owed ~= '' and string.sub(owed, 2)
   room = tonumber(room)
   local due, claimed, queue = tonumber(next_due()), {}, ''
   local lag = due and due <= NOW and NOW - due or -1
   batch.raises_format = true
   if lag >= 0 then later.fire_timers() end
-  for i = at + 4, at + 3 + depth do
+  for i = at + 5, at + 4 + depth do
     if #claimed >= room * 2 then break end
     queue = ARGV[i]
     claim(SESSION, queue, room, claimed, admit)
@@ -107,7 +109,7 @@ function writes.poll(at, stop)
   local is_full = room > 0 and #claimed == room * 2
   if loans ~= '' then
     local spare, by_project = unpack(unpacked(loans))
-    for i = at + 4, stop do
+    for i = at + 5, stop do
       local count = later.admit_permit_holders(ARGV[i], spare, by_project)
       take_unread(SESSION, ARGV[i], count, claimed)
       spare = spare - count
@@ -129,7 +131,7 @@ function reads.poll(at, stop, result)
     local number, address, fence = unpack(unpacked(taken))
     handed = number == offer_number and {describe_lease(address, fence, true)}
   end
-  for i = at + 4, queue ~= '' and stop or 0 do
+  for i = at + 5, queue ~= '' and stop or 0 do
     if ARGV[i] ~= SYSTEM_QUEUE then describe_waiting(ARGV[i], waiting) end
   end
   if call('XLEN', P .. 'outbox') > 0 then batch.posted = true end

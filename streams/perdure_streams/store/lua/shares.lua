@@ -70,6 +70,9 @@ function later.admit_by_shares(queue, room)
   while count < room do
     local project, score, rival, rival_score = next_projects(queue)
     if not project then break end
+    local owed_score = batch.owed and tonumber(call('ZSCORE', P .. KEY_PROJECTS_WAITING .. queue, batch.owed))
+    local is_owed = owed_score and owed_score < AT_ITS_CAP
+    if is_owed then project, score, rival = batch.owed, owed_score, false end
     local shares = shares_of(queue, true)
     -- Scores go out of date only by rising, so the first that is still first when renewed is next.
     local share, renewed = share_of(queue, shares, project, score)
@@ -80,7 +83,7 @@ function later.admit_by_shares(queue, room)
     elseif capped and not later.take_capped_seat(project) then
       later.wait_for_seats(queue, project)
     else
-      shares.state.clock = math.max(shares.state.clock, share.used)
+      if not is_owed then shares.state.clock = math.max(shares.state.clock, share.used) end
       local admitted, has_more = admit_from(queue, project, 1)
       local actor = admitted[1]
       if actor then

@@ -37,14 +37,20 @@ class Waiting(NamedTuple):
     #: Empty for runs with no project, and None for several projects.
     project: str | None
     priority: int  # the highest
+    #: Those of the projects that are next, as far as a poll has told.
+    weights: Mapping[str, float]
 
     @classmethod
     def of(cls, words: list[Any]) -> "Waiting | None":
-        return cls(None if words[0] == 0 else words[0].decode(), words[1]) if words else None
+        if not words:
+            return None
+        project, priority, *next_ones = words
+        weights = {name.decode(): float(weight) for name, weight in next_ones}
+        return cls(None if project == 0 else project.decode(), priority, weights)
 
     def beside(self, other: "Waiting") -> "Waiting":
         project = self.project if self.project == other.project else None
-        return Waiting(project, max(self.priority, other.priority))
+        return Waiting(project, max(self.priority, other.priority), self.weights)
 
 
 class Polled(NamedTuple):
@@ -68,14 +74,17 @@ async def poll(
     queues: Sequence[str],
     depth: int,
     lenders: Mapping[str, int] | None = None,
+    owed: str | None = None,
 ) -> Polled:
     """Fire the timers that are due, claim up to `room` actors, and ask after an offer.
 
     They come from the first `depth` queues. `lenders` counts, by project, the steps that wait in
     their slots for a permit. So many more actors that have been granted one are claimed.
+    The project that is `owed` goes first.
     """
     lent = msgpack.packb([sum(lenders.values()), lenders]) if lenders else b""
-    reply = await store.request(partition, "poll", offer, room, depth, lent, *queues, patient=True)
+    terms = (offer, room, depth, lent, "" if owed is None else "=" + owed)
+    reply = await store.request(partition, "poll", *terms, *queues, patient=True)
     claimed, due, lag, queue, waiting, handed = reply
     return Polled(
         [*map(Lease.of, claimed)],
