@@ -15,6 +15,7 @@ from perdure.approvals.types import (
     Grant,
     ScopeRefused,
 )
+from perdure.integrations.common.pricing import NoPrice, set_price
 from perdure.projects import Project
 from perdure.projects.erasing import Erased
 from perdure_actors.public import *  # noqa: F403
@@ -29,6 +30,7 @@ __all__ = [
     "Denied",
     "Erased",
     "Grant",
+    "NoPrice",
     "Project",
     "ScopeRefused",
     "Streamed",
@@ -36,6 +38,7 @@ __all__ = [
     "View",
     "plan",
     "require_approval",
+    "set_price",
 ]
 __all__ += perdure_actors.public.__all__
 __all__ += perdure_supervisor.__all__
