@@ -17,7 +17,7 @@ from typing import Any, NoReturn, Protocol
 
 from perdure_actors.errors import NotDurable
 from perdure_actors.model.context import current
-from perdure_actors.replay.sandbox import blocking, ordering, sharing
+from perdure_actors.replay.sandbox import blocking, in_place, ordering, sharing
 from perdure_actors.replay.sandbox.blocking import refusal
 from perdure_actors.replay.sandbox.clock import polling
 from perdure_actors.replay.sandbox.install import diverted, install
@@ -358,7 +358,19 @@ class Loop(blocking.Guarded, asyncio.AbstractEventLoop):
             raise refusal("run code in a thread")
         return self._debug
 
-    run_in_executor = set_default_executor = _refusing("run code in a thread")
+    def run_in_executor(self, executor: Any, function: Any, *args: Any) -> asyncio.Future[Any]:
+        call = in_place.permitted(function, args)
+        # A library may do this only at its first use in a process, which a replay need not be. So
+        # the future takes no number of its own, and awaiting it lets no other task go first.
+        future = _Future(loop=self)
+        future.number = self._count
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    set_default_executor = _refusing("run code in a thread")
     run_forever = run_until_complete = _refusing("run an event loop")
     stop = close = _refusing("stop its event loop")
     subprocess_exec = subprocess_shell = _refusing("start a process")
