@@ -5,8 +5,9 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from perdure.testing.names import AnyStep, StepOrName, means
 from perdure.testing.stage import Stage
-from perdure.testing.steps import AnyStep, StepCall
+from perdure.testing.steps import StepCall
 
 R = TypeVar("R")
 
@@ -31,7 +32,7 @@ async def crash_everywhere(
     stage: Stage,
     in_charge: Callable[[], AbstractAsyncContextManager[None]],
     scenario: Callable[[], Awaitable[R]],
-    spare: Collection[AnyStep],
+    spare: Collection[StepOrName],
 ) -> R:
     async with in_charge():
         if stage.worker is not None:
@@ -53,7 +54,7 @@ async def crash_everywhere(
     places: list[_Nth] = []
 
     def survey(call: StepCall) -> bool:
-        if call.step not in spare:
+        if not any(means(wanted, call.step) for wanted in spare):
             places.append(_Nth(call.step, 1 + sum(p.step is call.step for p in places)))
         return False
 

@@ -1,8 +1,6 @@
 """The environment of one test."""
 
 import asyncio
-import copy
-import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import ExitStack, asynccontextmanager
 from datetime import datetime
@@ -13,9 +11,11 @@ from unittest.mock import patch
 from perdure.app import App
 from perdure.testing.clock import Clock
 from perdure.testing.crashes import crash_everywhere
+from perdure.testing.names import StepOrName, means, misspelt, name_of, require_step
+from perdure.testing.overrides import Overrides
 from perdure.testing.skipping import Skipper
 from perdure.testing.stage import Stage
-from perdure.testing.steps import AnyStep, StepCall
+from perdure.testing.steps import StepCall
 from perdure_actors.api.resources import Resource
 from perdure_actors.api.steps import Step
 from perdure_actors.durations import Duration, milliseconds, seconds
@@ -30,29 +30,28 @@ class Env:
 
     def __init__(self, stage: Stage, skipper: Skipper, patches: ExitStack) -> None:
         self._stage, self._skipper, self._patches = stage, skipper, patches
+        self._names: set[str] = set()
 
     @property
     def now(self) -> datetime:
         """The time on the test's clock."""
         return moment(self._stage.clock.milliseconds)
 
-    def mock(self, step: AnyStep, fn: Callable[..., Any]) -> None:
+    def mock(self, step: StepOrName, fn: Callable[..., Any]) -> None:
         """Run `fn`, plain or async, in place of the step. Its retries and timeout still apply."""
-        _require_step(step, "mock")
+        self._note(step, "mock")
         if not callable(fn):
-            raise ConfigError(f"The mock of {step.name} is not a function. Use lambda *_: value.")
-        steps = self._stage.steps
-        steps[step] = fn
+            raise ConfigError(
+                f"The mock of {name_of(step)} is not a function. Use lambda *_, **__: value."
+            )
+        steps, just_run = self._stage.steps, Step.just_run
+        if not steps:
 
-        async def direct(*args: Any, **kwargs: Any) -> Any:
-            steps.note(step, args, kwargs)
-            value = fn(*args, **kwargs)
-            return await value if inspect.isawaitable(value) else value
+            def mocked(step: Any, args: Any, kwargs: Any) -> Any:
+                return just_run(steps.directly(step), args, kwargs)
 
-        # A step that is called by another step, or by the test, goes through no worker.
-        twin = copy.copy(step)
-        twin.fn, twin.is_async = direct, True
-        self._patches.enter_context(patch.object(step, "just_run", partial(Step.just_run, twin)))
+            self._patches.enter_context(patch.object(Step, "just_run", mocked))
+        steps.mock(step, fn)
 
     def override(self, resource: Resource[R], value: R) -> None:
         """Have `resource.get()` give this value. Do it first, and the real one is never opened."""
@@ -60,10 +59,10 @@ class Env:
             raise ConfigError(f"override() got {resource!r}. Give it an @app.resource.")
         self._patches.enter_context(resource.overridden(value))
 
-    def calls(self, step: AnyStep) -> list[StepCall]:
+    def calls(self, step: StepOrName) -> list[StepCall]:
         """Each time the step, or its mock, has been started. Replay starts nothing."""
-        _require_step(step, "calls")
-        return [call for call in self._stage.steps.calls if call.step is step]
+        self._note(step, "calls")
+        return [call for call in self._stage.steps.calls if means(step, call.step)]
 
     async def settle(self) -> None:
         """Wait until every run has ended or is waiting. No time passes."""
@@ -76,7 +75,7 @@ class Env:
         async with self._in_charge():
             await self._stage.advance(span)
 
-    async def crash(self, during: AnyStep | None = None) -> None:
+    async def crash(self, during: StepOrName | None = None) -> None:
         """Kill the worker, and let a new one take over.
 
         With `during`, it dies while that step is in flight: now, if it is, or else when the step
@@ -84,27 +83,38 @@ class Env:
         """
         stage = self._stage
         if during is not None:
-            _require_step(during, "crash")
-        if during is None or any(flight.step is during for flight in stage.steps.flights):
+            self._note(during, "crash")
+        if during is None or any(means(during, flight.step) for flight in stage.steps.flights):
             (await stage.running()).halt(crashed=True)
             await self.settle()
             return
         trap = _During(during)
         stage.traps.append(trap)
         await self.settle()
-        if trap in stage.traps and any(flight.step is during for flight in stage.steps.flights):
+        if trap in stage.traps and any(
+            means(during, flight.step) for flight in stage.steps.flights
+        ):
             stage.traps.remove(trap)
             await self.crash()
 
     async def crash_everywhere(
-        self, call: Callable[..., Awaitable[R]], /, *args: Any, spare: Collection[AnyStep] = ()
+        self, call: Callable[..., Awaitable[R]], /, *args: Any, spare: Collection[StepOrName] = ()
     ) -> R:
         """Run `call(*args)` once for each step it takes, with a crash there, and compare results.
 
         `call` is a task, a handler, or any async function that plays a scenario. Each time starts
         from the data and the clock as they are now. The steps in `spare` get no crash.
         """
+        if isinstance(spare, str):
+            raise ConfigError(f"spare is {spare!r}. Give a list, such as [{spare!r}].")
+        for step in spare:
+            self._note(step, "crash_everywhere")
         return await crash_everywhere(self._stage, self._in_charge, partial(call, *args), spare)
+
+    def _note(self, step: StepOrName, method: str) -> None:
+        require_step(step, method)
+        if isinstance(step, str):
+            self._names.add(step)
 
     @asynccontextmanager
     async def _in_charge(self) -> AsyncIterator[None]:
@@ -119,6 +129,7 @@ class Env:
             async with self._in_charge():
                 await stage.quiet()
         problems = [f"There was no crash {trap}: it did not run again." for trap in stage.traps]
+        problems += misspelt(self._names, {call.step.name for call in stage.steps.calls})
         if not allow_parked:
             async for run in stage.app.runs(phase="parked"):
                 status = await run.status()
@@ -130,19 +141,14 @@ class Env:
 class _During:
     """Crashes the worker during a chosen call of a step."""
 
-    def __init__(self, step: AnyStep) -> None:
+    def __init__(self, step: StepOrName) -> None:
         self._step = step
 
     def __call__(self, call: StepCall) -> bool:
-        return call.step is self._step
+        return means(self._step, call.step)
 
     def __str__(self) -> str:
-        return f"during the step {self._step.name}"
-
-
-def _require_step(step: object, method: str) -> None:
-    if not isinstance(step, Step):
-        raise ConfigError(f"{method}() got {step!r}. Give it a function marked @step.")
+        return f"during the step {name_of(self._step)}"
 
 
 @asynccontextmanager
@@ -164,6 +170,7 @@ async def env(
     clock = Clock(start.timestamp() if start else None)
     stage = Stage(app, clock, partitions, replay, seconds(patience, "patience"))
     with stage.in_place_of_the_server(), ExitStack() as patches:
+        patches.enter_context(Overrides().installed(app.registry))
         async with app:
             skipper = Skipper(stage, app.client, skip_time)
             environment = Env(stage, skipper, patches)

@@ -1,6 +1,7 @@
 """What runs in place of each step in a test: it notes the call, and runs the mock or the step."""
 
 import asyncio
+import copy
 import inspect
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -10,13 +11,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from perdure.integrations.common.mocking import Mockable
 from perdure.testing.clock import Clock
-from perdure_actors.api.steps import Step, current_step
+from perdure.testing.names import AnyStep, StepOrName, means
+from perdure_actors.api.steps import current_step
 from perdure_actors.durations import milliseconds
 from perdure_actors.worker.attempts import StepRunner
 from perdure_actors.worker.nested import NESTED
-
-AnyStep = Step[..., Any]
 
 # A step's sleep that is longer than this follows the test's clock.
 REAL_SLEEP_SECONDS = 1.0
@@ -39,12 +40,33 @@ class StepCall(tuple[Any, ...]):
 
     @classmethod
     def of(cls, step: AnyStep, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "StepCall":
-        arguments = inspect.signature(step.fn).bind(*args, **kwargs).arguments
+        if (body := _adapted(args)) is not None:
+            args, kwargs = (), body.arguments
+        arguments = kwargs if body else inspect.signature(step.fn).bind(*args, **kwargs).arguments
         call, info = cls(arguments.values()), current_step()
         call.step, call.arguments, call.args, call.kwargs = step, arguments, args, kwargs
         call.attempt, call.idempotency_key = info.attempt, info.idempotency_key
         call.run_id = info.run.id if isinstance(info, StepRunner) else None
         return call
+
+
+def _adapted(args: tuple[Any, ...]) -> Mockable | None:
+    return args[-1] if args and isinstance(args[-1], Mockable) else None
+
+
+def _calling(mock: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+    """The mock as an async function of the step's own arguments."""
+
+    async def answer(*args: Any, **kwargs: Any) -> Any:
+        value = mock(*args, **kwargs)
+        return await value if inspect.isawaitable(value) else value
+
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        if (body := _adapted(args)) is None:
+            return await answer(*args, **kwargs)
+        return await body.mocked(partial(answer, **body.arguments))
+
+    return call
 
 
 @dataclass(eq=False)
@@ -93,7 +115,7 @@ class Flight:
         return waiting == len(inner.keys() - inner.values())
 
 
-class Steps(dict[AnyStep, Callable[..., Any]]):
+class Steps(dict[Any, Callable[..., Any]]):
     """A worker's `stand_ins`, with one for every step. What it holds are the mocks."""
 
     def __init__(self, clock: Clock, on_effect: Callable[[StepCall], None]) -> None:
@@ -104,12 +126,34 @@ class Steps(dict[AnyStep, Callable[..., Any]]):
         self._clock, self._on_effect = clock, on_effect
         self._loop = asyncio.get_running_loop()
 
+    def mock(self, wanted: StepOrName, fn: Callable[..., Any]) -> None:
+        self.pop(wanted, None)  # the latest wins
+        self[wanted] = fn
+
+    def mock_of(self, step: AnyStep) -> Callable[..., Any] | None:
+        return next((fn for wanted, fn in reversed(self.items()) if means(wanted, step)), None)
+
+    def directly(self, step: AnyStep) -> AnyStep:
+        """For a step that another step calls, or the test, and so goes through no worker."""
+        if (mock := self.mock_of(step)) is None:
+            return step
+
+        async def direct(*args: Any, **kwargs: Any) -> Any:
+            self.note(step, args, kwargs)
+            return await _calling(mock)(*args, **kwargs)
+
+        twin = copy.copy(step)
+        twin.fn, twin.is_async = direct, True
+        return twin
+
     def get(self, step: AnyStep, default: Any = None, /) -> Any:
-        fn = super().get(step, step.fn)
+        mock = self.mock_of(step)
+        fn = step.fn if mock is None else mock
 
         async def in_loop(*args: Any, **kwargs: Any) -> Any:
             call = self.note(step, args, kwargs)
-            return await self._fly(call, lambda: fn(*args, **kwargs))
+            run = _calling(mock) if mock is not None and _adapted(args) else fn
+            return await self._fly(call, lambda: run(*args, **kwargs))
 
         def in_thread(*args: Any, **kwargs: Any) -> Any:
             call, flight, value = self.note(step, args, kwargs), self._take_off(step), None

@@ -2,21 +2,22 @@
 
 import json
 import re
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import lru_cache
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict
 
 from perdure.approvals.request import checked_terms, require_approval
 from perdure.approvals.types import Denied
-from perdure_actors.lowlevel import NonRetryable, handler_context, in_handler, watched_copy
+from perdure.integrations.common.client_retries import without_client_retries
+from perdure.integrations.common.lending import lent as lent
+from perdure.integrations.common.mocking import Body as Body
+from perdure.integrations.common.mocking import Mockable
+from perdure_actors.lowlevel import handler_context, in_handler
 from perdure_actors.public import ConfigError, NotDurable, Retry, Step, current_step
 from perdure_supervisor import Limit
-
-T = TypeVar("T")
-Body = Callable[[], Awaitable[Any]]
 
 
 class StepOptions(TypedDict, total=False):
@@ -26,10 +27,6 @@ class StepOptions(TypedDict, total=False):
     timeout: float | timedelta | None
     at_most_once: bool
     limit: Limit | None
-
-
-class ChangeLost(NotDurable, NonRetryable):
-    """A tool changed an object of the handler's, which replay would not do again."""
 
 
 def in_step() -> bool:
@@ -57,7 +54,17 @@ def checked(options: StepOptions | None, what: str) -> StepOptions:
 
 async def recorded(name: str, call: dict[str, Any], body: Body, options: StepOptions) -> Any:
     """Run `body` as a step that `call` identifies. Only its result is stored."""
+    if "args" not in call and (options.get("limit") is not None or options.get("at_most_once")):
+        body = _with_one_request(body, options.get("retry"))
     return await _step(name, "args" in call, **options)(call, body)
+
+
+def _with_one_request(body: Body, retry: Retry | None) -> Body:
+    async def run() -> Any:
+        with without_client_retries(retry):
+            return await body()
+
+    return Mockable(run, body.arguments, body.mocked) if isinstance(body, Mockable) else run
 
 
 async def _run(call: object, body: Body) -> Any:
@@ -88,21 +95,6 @@ def effect_of(call: dict[str, Any]) -> str:
 def _number(text: str) -> float:
     """In JSON, 5 and 5.0 are one number."""
     return int(number) if (number := float(text)).is_integer() else number
-
-
-@contextmanager
-def lent(value: T, what: str, fix: str) -> Iterator[T]:
-    """A tool's own copy of the handler's data. A client, or what holds one, is passed as it is.
-
-    Replay skips the tool, so a change would be there before a crash and gone after it. Refusing it
-    shows that on the first run.
-    """
-    own, has_changed = watched_copy(value)
-    yield own
-    if has_changed():
-        raise ChangeLost(
-            f"A tool changed {what}, which replay would not do again. Return the change, or {fix}."
-        )
 
 
 class Approver:

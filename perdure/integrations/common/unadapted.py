@@ -35,6 +35,8 @@ def _guard_pydantic_ai(module: Any) -> None:
             and adapter.Durability._find_in(ctx.deps.root_capability) is not None
         )
 
+    if not hasattr(module, "UserPromptNode"):
+        return  # a version that the adapter refuses, which must still import
     fix = "Give the agent a name and capabilities=[Durability()], from perdure.pydantic_ai"
     # Every run begins with this node, which also knows the capabilities given to just that run.
     _guard(module.UserPromptNode, "run", is_adapted, fix)
