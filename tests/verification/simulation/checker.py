@@ -14,8 +14,9 @@ RECEIPT = re.compile(r"[\w.]+#\d+")
 MAIL = ("message", "resume", "continue")
 # What only the owner writes, and only in the run's own turn.
 OWN = ("start", "begun", "retry", "step", "stopped", "ask", "timer", "mark", "drained", "event")
-# Ready entries, timers, commands in transit and debts: all must be gone when all is done.
-PENDING = re.compile(rb"\}:(q:|timers$|outbox$|o:)")
+# All of this must be gone when all is done: ready entries and commands in transit, whose streams
+# stay, and timers, debts, lines, seats that are counted, and waits for a budget.
+PENDING = re.compile(rb"\}:(?:(q:|outbox$)|timers$|o:|w[psh]?:|caps$|J:|awaited$)")
 
 
 class Violation(AssertionError):
@@ -36,9 +37,7 @@ def leftovers(ask):
             run = unpack_record(ask("GET", key))
             if "cold" not in run and run["phase"] not in ("done", "failed", "cancelled"):
                 found.append(f"{key.decode()} is {run['phase']} ({run.get('note')})")
-        elif (match := PENDING.search(key)) and (
-            match[1] in (b"timers", b"o:") or ask("XLEN", key)
-        ):
+        elif (match := PENDING.search(key)) and (not match[1] or ask("XLEN", key)):
             found.append(key.decode())
     return found
 
@@ -55,6 +54,7 @@ def check(world):
         if records and records[0].seq == 1 and whole:
             check_turns(address, records)
             check_calls(records)
+            world.met["messages taken"] += check_takes(address, records)
     records = [record for stream in streams.values() for record in stream]
     steps = check_effects(world.effects, records)
     check_visibility(world, records, steps)
@@ -64,6 +64,7 @@ def check(world):
     check_compensation(world.implied, records, steps)
     check_unwinding(world, streams)
     check_endings(world, records)
+    check_spending(world.stores, records)
 
 
 def check_turns(address, records):
@@ -79,6 +80,11 @@ def check_turns(address, records):
             if record.kind == "start":
                 require(active is None, "one writer", f"{where} starts a turn within a turn")
             active = record.run
+        elif record.kind == "joined":
+            mail, turns = int(record.key), [*waiting.items()]
+            is_next = turns[0][1] == record.name and turns[1:2] == [(mail, record.run)]
+            require(is_next, "handled once", f"{where} is not the next in {waiting}")
+            del waiting[mail]
         elif record.kind in ("end", "continue") and record.key != "0":
             mail = int(record.key)
             require(waiting.get(mail) == record.run, "handled once", f"{where} ends nothing")
@@ -91,6 +97,50 @@ def check_turns(address, records):
             messages[record.run] += record.kind == "message"
             require(messages[record.run] <= 1, "handled once", f"{where} came twice")
     require(not waiting, "nothing lost", f"{address} never handled {waiting}")
+
+
+def check_takes(address, records):
+    """A taken run has no turn, and ends once for each end of its taker, in the same way.
+
+    One that has moved to the history store may miss an end that a later one replaces. Returns how
+    many were taken.
+    """
+    takers, ends, followed = {}, {}, {}
+    for before, record in pairwise(records):
+        where = f"entry {record.seq} of {address} ({record.kind})"
+        taker = takers.get(record.run)
+        if record.kind == "joined":
+            require(taker is None, "taken once", f"{where} takes what {taker} has")
+            takers[record.run] = record.name
+        elif record.kind == "taken":
+            paired = (before.kind, before.run, before.name) == ("joined", record.name, record.run)
+            require(paired, "taken once", f"{where} is of a run that has not joined")
+        elif record.kind == "resume" and taker:
+            del takers[record.run]
+        elif record.kind == "end" and taker:
+            end = ends.get(taker)
+            require(end and end is not followed.get(record.run), "ends once", f"{where} is extra")
+            same = (record.name, record.value) == (end.name, end.value)
+            require(same, "same outcome", f"{where} differs from {end}")
+            followed[record.run] = end
+        elif record.kind == "end":
+            ends[record.run] = record
+    for run, taker in takers.items():
+        require(followed.get(run) is ends[taker], "ends once", f"{run} did not end with {taker}")
+    return sum(record.kind == "joined" for record in records)
+
+
+def check_spending(stores, records):
+    """What each project has spent is the sum of its runs' committed reports."""
+    runs = {run_id: run for run_id, (run, _) in stores.run_rows().items()}
+    runs |= {run_id: run for run_id, run in stores.records("r").items() if "cold" not in run}
+    reported, counted = Counter(), Counter()
+    for record in records:
+        if record.kind == "usage":
+            reported[runs[record.run]["project"]] += sum(record.info[:2])
+    for name, project in stores.records("j").items():
+        counted[name] = project.get("month_in", 0) + project.get("month_out", 0)
+    require(reported == counted, "spending", f"{counted} is counted, of {reported}")
 
 
 def check_calls(records):

@@ -60,7 +60,8 @@ async def revivals(world, name):
     links = rng.choices(LINKS[:2], k=rng.randint(0, 2))
     depths = [n for n in range(len(links), -1, -1) if rng.random() < 0.7]
     world.hurdles.update(name + "c" * depth for depth in depths)
-    start = program.family.options(id=name) if rng.random() < 0.6 else program.family
+    named = rng.random() < 0.6
+    start = world.placed(program.family.options(id=name) if named else program.family)
     run = await patiently(start.spawn, name, "kept", links, name)
     for depth in depths:
         require(await outcome(run) == "Broken", "result", f"{name} passed its hurdle")
@@ -74,7 +75,7 @@ async def revivals(world, name):
         await rest(world)
     awaiting = await program.meddler.spawn(run.id, "result")
     require(await outcome(awaiting) == "kept", "result", f"a run did not get the result of {name}")
-    if start is not program.family:
+    if named:
         again = await patiently(start, name, "kept", links, name)
         require(again == "kept", "result", f"the id {name} gave {again}")
     status = await patiently(run.status)
@@ -91,7 +92,7 @@ async def erasures(world, name):
         fails = rng.random() < 0.4
         if fails:
             world.hurdles.add(label)
-        start = program.family.options(id=name)
+        start = world.placed(program.family).options(id=name)
         run = await patiently(start.spawn, label, secret, links, name)
         if finished := rng.random() < 0.85:
             got = await outcome(run)
@@ -121,7 +122,7 @@ async def diaries(world, name):
             if fails:
                 world.hurdles.add(label)
             options = {"id": str(n)} if n % 2 else {"delay": rng.choice((0, 0, 0.5))}
-            note = diary.note.options(**options)
+            note = world.placed(diary.note).options(**options)
             run = runs[secret] = await patiently(note.send, label, secret, kind)
             if kind == "wait":
                 await rest(world)
@@ -175,7 +176,7 @@ async def stories(world, name):
     """A run streams text and waits, so it moves and wakes. Every reader gets all of its text."""
     rng = world.rng
     parts = [[f"w{n}{m} " for m in range(rng.randint(1, 4))] for n in range(rng.randint(1, 3))]
-    run = await program.storyteller.spawn(name, parts)
+    run = await world.placed(program.storyteller).spawn(name, parts)
     following = asyncio.create_task(read_text(run))
     cancelled = rng.random() < 0.3
     for n in range(len(parts) - cancelled):

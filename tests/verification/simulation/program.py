@@ -27,10 +27,13 @@ from perdure import (
     lock,
     require_approval,
     step,
+    take_messages,
     wait_signal,
 )
 
 app = App("sim")
+
+STEP_TOKENS = 10
 
 
 class Broken(Exception):
@@ -42,7 +45,8 @@ def world():
 
 
 async def _slowly(receipt):
-    await asyncio.sleep(world().step_seconds())
+    with world().tenancy.running():
+        await asyncio.sleep(world().step_seconds())
     return receipt
 
 
@@ -53,7 +57,8 @@ async def work(label: str, after: str = "") -> str:
 
 @step
 def crunch(label: str, after: str = "") -> str:
-    return world().effect("crunch", label, after)
+    with world().tenancy.running():
+        return world().effect("crunch", label, after)
 
 
 @step(at_most_once=True)
@@ -86,7 +91,7 @@ async def limited(label: str, after: str = "") -> str:
 @step
 async def stubborn(label: str, reaction: str) -> str:
     """Takes a while to unwind from a cancel, and then "unwinds", "raises" or "returns"."""
-    with world().span(label) as span:
+    with world().span(label) as span, world().tenancy.running():
         try:
             await asyncio.sleep(world().rng.choice((0.1, 3, 3)) * world().rng.random())
         except asyncio.CancelledError:
@@ -107,7 +112,7 @@ async def busy_until(moment: float) -> None:
 @step
 async def hurdle(name: str) -> None:
     """Fails while the scenario wants it to. It has no receipt, since a fresh start repeats it."""
-    await asyncio.sleep(world().step_seconds())
+    await _slowly(name)
     if name in world().hurdles:
         raise Broken(name)
 
@@ -400,3 +405,65 @@ class Diary(Actor):
         self.pages.append(name)
         emit("noted", secret)
         return secret
+
+
+@step
+async def spend(label: str) -> str:
+    """Reports its usage before or after its work, so a kill may fall on either side."""
+    receipt, early = world().effect("spend", label, ""), world().rng.random() < 0.5
+    if early:
+        current_step().usage(STEP_TOKENS - 1, 1)
+    await _slowly(receipt)
+    if not early:
+        current_step().usage(STEP_TOKENS - 1, 1)
+    return receipt
+
+
+@app.task
+async def spender(name: str, steps: int) -> None:
+    try:
+        for n in range(steps):
+            await spend(f"{name}.{n}")
+    except asyncio.CancelledError:
+        await spend(name + ".cleanup")
+        raise
+
+
+@step
+async def ponder() -> None:
+    world().faults.on_activity(asyncio.get_running_loop(), 2.0)
+    await _slowly("")
+
+
+async def follow_ups(style: str) -> list[dict]:
+    if style == "debounces":
+        return await take_messages(timeout=0.1)
+    if style != "races":
+        await ponder()
+        return await take_messages(limit=1 if style == "takes one" else None)
+    taking = asyncio.create_task(take_messages(timeout=5))
+    await ponder()
+    return [] if taking.cancel() else taking.result()
+
+
+@app.actor
+class Chat(Actor):
+    said: list[str] = []
+
+    @handler
+    async def say(self, text: str, style: str) -> list[str]:
+        return await converse(self.said, text, style)
+
+    @handler(on_failure="keep")
+    async def keep(self, text: str, style: str) -> list[str]:
+        return await converse(self.said, text, style)
+
+
+async def converse(said: list[str], text: str, style: str) -> list[str]:
+    """Returns all that this turn has heard."""
+    before = len(said)
+    said.append(text)
+    for _ in range(2):
+        said += [message["text"] for message in await follow_ups(style)]
+    await hurdle(text)
+    return said[before:]

@@ -38,7 +38,9 @@ async def result(world, run):
 async def chains(world, name):
     moves = world.rng.choices(MOVES, k=world.rng.randint(2, 5))
     delay = world.rng.choice((0, 0, 0.2))
-    run = await started(world, program.chain.options(id=name, delay=delay).spawn(name, moves))
+    run = await started(
+        world, world.placed(program.chain).options(id=name, delay=delay).spawn(name, moves)
+    )
     require(len(await result(world, run)) == len(moves), "result", f"{name} skipped a move")
     events = [event.name async for event in run.events() if event.kind == "event"]
     emitted = [f"{name}.{n}" for n, move in enumerate(moves) if move == "emit"]
@@ -49,7 +51,7 @@ async def mailbox(world, name):
     rng, book, runs = world.rng, Book.ref(name), []
     kinds = rng.choices(("plain", "plain", "commit", "fail", *MOVES), k=rng.randint(3, 6))
     for n, kind in enumerate(kinds):
-        write = book.write.options(id=str(n)) if n % 2 else book.write
+        write = world.placed(book.write.options(id=str(n)) if n % 2 else book.write)
         runs.append(await started(world, write.send(f"{name}.{n}", kind)))
         if n % 2 and rng.random() < 0.5:
             await write.send(f"{name}.{n}", kind)
@@ -77,7 +79,7 @@ async def mailbox(world, name):
 
 async def trees(world, name):
     depth, ids = world.rng.randint(1, 2), world.rng.random() < 0.7
-    run = await started(world, program.tree.spawn(name, depth, ids, name))
+    run = await started(world, world.placed(program.tree).spawn(name, depth, ids, name))
     require(await result(world, run) == depth + 1, "result", f"{name} lost a leaf")
     leaves = [name + "r" * n + "l" for n in range(depth)] + [name + "r" * depth]
     lines = sorted((await app.state(Book, name)).lines)
@@ -85,7 +87,7 @@ async def trees(world, name):
 
 
 async def signals(world, name):
-    run = await started(world, program.collect.spawn(name, 3, []))
+    run = await started(world, world.placed(program.collect).spawn(name, 3, []))
     for n in range(3):
         await pause(world)
         await run.signal("n", n)
@@ -95,7 +97,7 @@ async def signals(world, name):
 
 async def cancels(world, name):
     force = world.rng.random() < 0.25
-    run = await started(world, program.booking.options(id=name).spawn(name, 1))
+    run = await started(world, world.placed(program.booking).options(id=name).spawn(name, 1))
     await pause(world)
     await run.cancel(force=force)
     with suppress(RunCancelled):
@@ -108,7 +110,7 @@ async def cancels(world, name):
 async def resumes(world, name):
     rng = world.rng
     moves = [rng.choice(MOVES), rng.choice(("fragile", "work")), rng.choice(MOVES)]
-    run = await started(world, program.chain.spawn(name, moves))
+    run = await started(world, world.placed(program.chain).spawn(name, moves))
     if moves[1] != "fragile":
         await pause(world)
         await run.cancel()
@@ -121,7 +123,7 @@ async def resumes(world, name):
 
 async def locks(world, name):
     names = [f"{name}.{n}" for n in range(world.rng.randint(2, 3))]
-    runs = [await started(world, program.locker.spawn(each, name)) for each in names]
+    runs = [await started(world, world.placed(program.locker).spawn(each, name)) for each in names]
     world.exclusive.append(names)
     if world.rng.random() < 0.4:
         await pause(world)
@@ -146,7 +148,7 @@ async def approvals(world, name):
 
 async def supervised(world, name):
     plans = [[world.rng.choice(MOVES), "fragile"], [world.rng.choice(MOVES)]]
-    run = await started(world, program.overseer.spawn(name, plans))
+    run = await started(world, world.placed(program.overseer).spawn(name, plans))
     sizes = [len(receipts) for receipts in await result(world, run)]
     require(sizes == [2, 1], "result", f"{name} has results of sizes {sizes}")
 
@@ -154,7 +156,9 @@ async def supervised(world, name):
 async def limits(world, name):
     """However their holders die, permits come back, so that every step gets its turn."""
     plans = {f"{name}.{n}": ["limited"] * (n + 1) for n in range(2)}
-    runs = [await started(world, program.chain.spawn(*plan)) for plan in plans.items()]
+    runs = [
+        await started(world, world.placed(program.chain).spawn(*plan)) for plan in plans.items()
+    ]
     for run in runs:
         await result(world, run)
 
@@ -165,15 +169,17 @@ async def unwinding(world, name):
     how = rng.choice(("run.cancel", "timeout", "task group", "left behind"))
     reaction, locked = rng.choice(("unwinds", "raises", "returns")), rng.random() < 0.5
     tidy = how != "left behind" and rng.random() < 0.6
-    first = await started(world, desk.abandon.send(name, how, reaction, locked, tidy))
-    others = [await started(world, desk.serve.send(name))]
+    first = await started(world, world.placed(desk.abandon).send(name, how, reaction, locked, tidy))
+    others = [await started(world, world.placed(desk.serve).send(name))]
     world.follows[slow] = [name + ".cleanup", name + ".replayed", name + ".next"]
     world.endings[slow] = world.follows[slow][:2]
     for _ in range(rng.choice((0, 100, 100, 100))):
         await asyncio.sleep(0.02)
         if any(span.label == slow for span in world.spans):
             if locked:  # only now is it sure that the rival is second in line
-                others.append(await started(world, program.locker.spawn(name + ".rival", name)))
+                others.append(
+                    await started(world, world.placed(program.locker).spawn(name + ".rival", name))
+                )
                 world.follows[slow].append(name + ".rival.in")
             break
     if how == "run.cancel":
@@ -193,11 +199,12 @@ async def last_signals(world, name):
     style = rng.choice(
         ("answers each", "only drains", "only drains", "drains once", "never drains")
     )
-    start = rng.choice((program.listener.spawn, Desk.ref(name).listen.send))
+    task, message = map(world.placed, (program.listener, Desk.ref(name).listen))
+    start = rng.choice((task.spawn, message.send))
     run = await started(world, start(name, style, moment))
     numbers = [[*range(first, first + rng.randint(0, 3))] for first in (0, 10)]
     early = moment + rng.uniform(-0.004, 0.003)
-    sender = await started(world, program.pester.spawn(run.id, numbers[0], early))
+    sender = await started(world, world.placed(program.pester).spawn(run.id, numbers[0], early))
     await asyncio.sleep(moment + rng.uniform(-0.002, 0.004) - world.scheduler.now)
     accepted = await program.send_all(run, numbers[1]) + await result(world, sender)
     heard, unread = await result(world, run), (await run.status()).unread_signals.get("n", 0)
@@ -222,7 +229,7 @@ async def fresh_starts(world, name):
         world.by_courier ^= {name + "c" * n for n in range(len(pays)) if rng.random() < 0.6}
 
     change_routes()
-    run = await started(world, program.order.spawn(name, links, pays))
+    run = await started(world, world.placed(program.order).spawn(name, links, pays))
     for left in reversed(range(rng.randint(1, 2))):
         if rng.random() < 0.5 and "named" not in links:
             await pause(world)

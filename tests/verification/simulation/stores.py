@@ -13,6 +13,7 @@ from perdure_streams.store.admin.records import unpack_record
 from perdure_streams.vault import Vault, unwrap_key
 from tests.verification.simulation.network import Network
 
+MOST_PARTITIONS = 3
 # A refusal's detail is plain text.
 SEALED = (b"\x07", b"\x0b")
 # What Redis may have only of work in progress, and of perdure's own actors.
@@ -63,6 +64,17 @@ class Stores:
 
     def records(self, kind):
         return {name: unpack_record(self._ask("GET", key)) for name, key in self._keys(kind + ":")}
+
+    def record(self, kind, name):
+        """One of those, which is empty if there is none."""
+        suffix = f"}}:{kind}:{name}".encode()
+        keys = (b"sim:{%d%s" % (partition, suffix) for partition in range(MOST_PARTITIONS))
+        return next((unpack_record(found) for key in keys if (found := self._ask("GET", key))), {})
+
+    def letters(self):
+        """The commands that are on their way to another partition."""
+        keys = (b"sim:{%d}:outbox" % partition for partition in range(MOST_PARTITIONS))
+        return [fields[-1] for key in keys for _, fields in self._ask("XRANGE", key, "-", "+")]
 
     def segments(self):
         return self._opened("segments")

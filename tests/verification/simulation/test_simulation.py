@@ -6,9 +6,9 @@ import redis
 
 from perdure.testing.server import engine_of
 from tests.support.servers import RedisServer
-from tests.verification.simulation import faults, mutants, past, scenarios
+from tests.verification.simulation import faults, mutants, past
 from tests.verification.simulation.engine import empty_engine
-from tests.verification.simulation.world import simulate
+from tests.verification.simulation.world import SCENARIOS, simulate
 
 
 def run(module, *arguments):
@@ -24,9 +24,10 @@ def test_a_batch_passes_and_each_seed_reproduces_alone():
     )
     assert total.startswith("150 seeds passed")
     met = {item.rpartition(" ")[0] for item in counts.split(", ")}
-    assert met >= {*faults.KINDS, *(play.__name__ for play in scenarios.SCENARIOS)}
+    assert met >= {*faults.KINDS, *(play.__name__ for play in SCENARIOS)}
     assert met >= {*faults.ON_SQL, *(play.__name__ for play in past.SCENARIOS)}
     assert met >= {"parked payments told to keep", "parked payments told to rerun"}
+    assert met >= {"messages taken", "steps that filled a cap", "budgets spent"}
     assert len({line.split()[2] for line in prints}) == 150
     assert (
         run("tests.verification.simulation", "--seeds", "140:150", "--fingerprints")[:10]

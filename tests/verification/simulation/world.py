@@ -22,7 +22,7 @@ import redis
 from perdure import current_step
 from perdure.testing.server import Server
 from perdure_streams.process import clock
-from tests.verification.simulation import checker, past, scenarios, stores
+from tests.verification.simulation import checker, conversations, past, scenarios, stores, tenants
 from tests.verification.simulation.engine import empty_engine
 from tests.verification.simulation.faults import Faults
 from tests.verification.simulation.history import SimulatedHistory
@@ -34,6 +34,8 @@ from tests.verification.simulation.scheduler import EPOCH, Scheduler
 STORM_SECONDS, LIMIT_SECONDS = 10, 120
 # One seed in so many has a history store.
 HISTORY_EVERY = 4
+# The scenarios that have the most ways to go are played more often.
+SCENARIOS = (*scenarios.SCENARIOS, *tenants.SCENARIOS * 2, *conversations.SCENARIOS * 4)
 
 
 class Effect(NamedTuple):
@@ -77,12 +79,19 @@ class World:
         self.history = SimulatedHistory(self, url) if history else None
         self.stores = stores.Stores(self.server.ask, self.history and self.history.engine)
         self.faults = Faults(self)
+        self.tenancy = tenants.Tenancy(self)
+        self.placed = self.tenancy.placed
+        #: What is called after each command, and counts of situations that a batch should meet.
+        self.watchers, self.met = [], Counter()
+        #: The exceptions with which runs fail on purpose.
+        self.expected = {Broken.__name__}
         self.down = False
         self.client, self.hosts = Host(self, "client"), {}
-        self.plays = rng.choices(scenarios.SCENARIOS, k=2)
+        self.plays = rng.choices(SCENARIOS, k=2)
         if history:
             self.plays = [
-                rng.choice((play, *rng.choices(past.SCENARIOS, k=2))) for play in self.plays
+                rng.choice((play, *rng.choices((*past.SCENARIOS, *conversations.SCENARIOS), k=2)))
+                for play in self.plays
             ]
         self.expects_outages = set(self.plays) <= set(past.SCENARIOS)
         self.trace, self._verbose = hashlib.sha1(), verbose
@@ -130,6 +139,8 @@ class World:
         except redis.ResponseError as error:
             reply = error
         self.note(process, words[12:] if words[0].startswith(b"EVAL") else words, reply)
+        for watcher in self.watchers:
+            watcher()
         return reply
 
     def effect(self, step, label, after):
@@ -182,6 +193,7 @@ class World:
     async def _play(self):
         async with self.client.connected() as client:
             app.registry.clients[self.client.process] = client
+            await self.tenancy.set_up()
             self.faults.armed = True
             self._launch(self.client, scenarios.operator(self))
             await asyncio.gather(*(play(self, f"s{n}") for n, play in enumerate(self.plays)))
@@ -214,12 +226,12 @@ class World:
 class _Complaints(logging.Handler):
     """No fault that is simulated is a reason to log an error. A failure on purpose is one."""
 
-    def __init__(self, errors):
+    def __init__(self, errors, expected):
         super().__init__(logging.ERROR)
-        self._errors = errors
+        self._errors, self._expected = errors, expected
 
     def emit(self, record):
-        if not (record.exc_info and record.exc_info[0].__name__ == Broken.__name__):
+        if not (record.exc_info and record.exc_info[0].__name__ in self._expected):
             self._errors.append(f"logged: {self.format(record)}")
 
 
@@ -235,7 +247,9 @@ def _virtual(world, seed):
         stack.enter_context(patch.multiple(clock, monotonic=time.monotonic, uptime=time.monotonic))
         stack.enter_context(patch.object(os, "urandom", random.Random(f"ids {seed}").randbytes))
         stack.enter_context(
-            patch.multiple(log, handlers=[_Complaints(scheduler.errors)], propagate=False)
+            patch.multiple(
+                log, handlers=[_Complaints(scheduler.errors, world.expected)], propagate=False
+            )
         )
         if world.history:
             stack.enter_context(world.history.installed())
@@ -258,7 +272,7 @@ def _simulate(seed, engine, verbose, history, url):
     if verbose:
         for address, records in world.stores.streams().items():
             print(address, *(tuple(record) for record in records), sep="\n  ")
-    counts = world.faults.counts + Counter(play.__name__ for play in world.plays)
+    counts = world.faults.counts + world.met + Counter(play.__name__ for play in world.plays)
     counts.update(f"parked payments told to {choice}" for choice in world.questioned.values())
     counts.update(steps=len(world.effects), commands=world.server.commands)
     counts["seeds with several partitions"] = int(world.partitions > 1)
