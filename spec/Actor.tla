@@ -7,12 +7,13 @@ EXTENDS Naturals, Sequences
 CONSTANTS
     Workers,
     Program,  \* for each message, its handler's calls: "step", "once", and at most one "wait"
+    Capped,   \* whether its project has a cap on slots. Caps.tla has where the seats come from
     Faults,   \* how many faults one behaviour may have
     Broken    \* "" for the protocol as it is, or the name of a deliberate mistake
 
 VARIABLES
     log,      \* the actor's stream
-    server,   \* its hash, its ready entry and its timers
+    server,   \* its record, its place in a line or its ready entry, its seat and its timers
     worker,   \* each worker's memory, and its call in flight
     began,    \* the steps whose body has ever begun: the effects outside Redis
     faults
@@ -42,12 +43,13 @@ Runnable(entries) ==
 Logged(k, m, s) == <<k, m, s>> \in Facts(log)
 
 Idle == [up |-> TRUE, grant |-> None, lease |-> 0, seen |-> 0, fresh |-> FALSE,
-         out |-> <<>>, release |-> "no", body |-> None, call |-> None]
+         out |-> <<>>, phases |-> <<>>, seated |-> FALSE, release |-> "no", body |-> None,
+         call |-> None]
 
 Init ==
     /\ log = <<>>
     /\ server = [ready |-> "none", holder |-> None, fence |-> 0, leases |-> 0, news |-> 0,
-                 timers |-> {}]
+                 seat |-> FALSE, timers |-> {}]
     /\ worker = [w \in Workers |-> Idle]
     /\ began = {}
     /\ faults = 0
@@ -55,7 +57,8 @@ Init ==
 -----------------------------------------------------------------------------
 (* The server. *)
 
-Enqueued(sv) == IF sv.ready = "none" THEN [sv EXCEPT !.ready = "free"] ELSE sv
+\* An actor that is ready is in a "line", or has an entry in the ready stream, "held" or an "orphan".
+Enqueued(sv) == IF sv.ready = "none" THEN [sv EXCEPT !.ready = "line"] ELSE sv
 
 \* leases.lua, deliver
 Deliver(sv, k, m, s) ==
@@ -75,19 +78,23 @@ Signal(F, m) ==
 \* timers.lua, wake_run
 Fire(t) == t \in server.timers /\ Deliver([server EXCEPT !.timers = @ \ {t}], "fired", t[1], t[2])
 
-\* claims.lua, claim. The worker may still believe in an earlier lease of its own.
+\* claims.lua, claim. One that is in a line is admitted to the stream in the same call, with a seat.
+\* An orphan comes with none. The worker may still believe in an earlier lease of its own.
 Claim(w) ==
     LET lease == server.leases + 1
-    IN /\ worker[w].up /\ server.ready = "free"
+    IN /\ worker[w].up /\ server.ready \in {"line", "orphan"}
+       /\ Broken = "ClaimSkipsOrphans" => server.ready = "line"
        /\ server' = [server EXCEPT !.ready = IF Broken = "AckAtClaim" THEN "none" ELSE "held",
-                                   !.holder = w, !.fence = lease, !.leases = lease]
+                                   !.holder = w, !.fence = lease, !.leases = lease,
+                                   !.seat = Capped /\ server.ready = "line"]
        /\ worker' = [worker EXCEPT ![w].grant = [lease |-> lease, top |-> Len(log), fresh |-> TRUE]]
        /\ UNCHANGED <<log, began>>
 
 \* workers.lua, evict. It may hit a worker that is alive: safety owes nothing to the heartbeat.
 Evict(w) ==
     /\ server.ready = "held" /\ server.holder = w
-    /\ server' = [server EXCEPT !.ready = "free", !.holder = None, !.fence = 0]
+    /\ server' = [server EXCEPT !.ready = "orphan", !.holder = None, !.fence = 0,
+                                !.seat = @ /\ Broken = "EvictKeepsSeat"]
     /\ log' = IF Active(Facts(log)) THEN Append(log, Entry("takeover", Current(Facts(log)), 0, 0))
               ELSE log
     /\ UNCHANGED <<worker, began>>
@@ -97,7 +104,19 @@ Released(sv, F, c) ==
     LET more == \/ c.release = "again"
                 \/ sv.news > c.seen /\ Broken # "ReleaseIgnoresNews"
                 \/ Current(F) # 0 /\ ~Active(F) /\ Broken # "ReleaseIgnoresMail"
-    IN [sv EXCEPT !.ready = IF more THEN "free" ELSE "none", !.holder = None, !.fence = 0]
+    IN [sv EXCEPT !.ready = IF more THEN "line" ELSE "none", !.holder = None, !.fence = 0,
+                  !.seat = FALSE]
+
+\* effects.lua, phase. A run that goes on with no seat asks for one, and the cap may have none.
+Last(phases) == IF phases = <<>> THEN "" ELSE phases[Len(phases)]
+Seated(sv, c) == IF c.phases = <<>> THEN sv ELSE [sv EXCEPT !.seat = Last(c.phases) = "running"]
+AsksForSeat(c) ==
+    \E i \in DOMAIN c.phases :
+        c.phases[i] = "running" /\ IF i = 1 THEN ~server.seat ELSE c.phases[i - 1] = "waiting"
+Refused(sv, F, c) ==
+    CASE Broken = "RefusalKeepsFence" -> [sv EXCEPT !.ready = "line", !.seat = FALSE]
+      [] Broken = "RefusalOnlyReleases" -> Released(sv, F, c)
+      [] OTHER -> Released(sv, F, [c EXCEPT !.release = "again"])
 
 \* commit.lua, under main.lua. `kept` is the record of this call's number; Calls.tla has the rest.
 CarryOut(w) ==
@@ -107,8 +126,9 @@ CarryOut(w) ==
         retries == {f \in Facts(c.entries) : f[1] = "retry" /\ Broken # "NoRetryTimer"}
         armed == [server EXCEPT !.timers = @ \cup {<<f[2], f[3]>> : f \in retries}]
     IN /\ log' = IF writes THEN log \o c.entries ELSE log
-       /\ server' = IF ~writes THEN server
-                    ELSE IF c.release = "no" THEN armed ELSE Released(armed, Facts(log'), c)
+       /\ \/ server' = IF ~writes THEN server
+                       ELSE IF c.release = "no" THEN Seated(armed, c) ELSE Released(armed, Facts(log'), c)
+          \/ writes /\ AsksForSeat(c) /\ server' = Refused(armed, Facts(log'), c)
        /\ worker' = [worker EXCEPT ![w].call.kept = @ \/ writes,
                                    ![w].call.reply = [held |-> holds(server'), top |-> Len(log')]]
        /\ UNCHANGED began
@@ -134,6 +154,13 @@ Uncommitted(w) ==
     Facts(IF worker[w].call = None THEN worker[w].out ELSE worker[w].call.entries \o worker[w].out)
 Write(w, k, m, s) == [worker[w] EXCEPT !.out = Append(@, Entry(k, m, s, worker[w].lease))]
 
+\* dispatcher.py, _report. To the seat, a run's end is a wait. With no cap, phases do not matter.
+Told(me, phase) == IF Capped THEN [me EXCEPT !.phases = Append(@, phase), !.seated = FALSE] ELSE me
+Tell(w, phase) == Capped /\ Working(w) /\ worker[w].body = None /\ Become(w, Told(worker[w], phase))
+Asking(w) ==
+    Last(IF worker[w].call = None THEN worker[w].phases ELSE worker[w].call.phases \o worker[w].phases)
+        = "running"
+
 \* worker.py, activate
 Activate(w) ==
     LET g == worker[w].grant
@@ -148,6 +175,7 @@ Hear(w) ==
 Clear(w, m, s, own) ==
     LET body(at) == [m |-> m, s |-> s, at |-> at]
     IN /\ Broken # "NoLeaseCheck" => worker[w].fresh
+       /\ Capped => worker[w].seated \/ (Broken = "StepBeforeSeat" /\ Asking(w))
        /\ Broken # "NoBarrier" => <<"end", m - 1, 0>> \notin own
        /\ IF Program[m][s] = "once"
           THEN Become(w, [Write(w, "begun", m, s) EXCEPT !.body = body("marked")])
@@ -161,11 +189,13 @@ Advance(w) ==
        \E m \in {Current(known)} \ {0} :
        \E s \in {NextCall(IF Broken = "OutcomeBeforeCommit" THEN known ELSE read, m)} :
           IF <<"start", m, 0>> \notin known THEN Become(w, Write(w, "start", m, 0))
-          ELSE IF s = 0 THEN Become(w, Write(w, "end", m, 0))
-          ELSE /\ ~Waits(known, m, s) /\ <<"step", m, s>> \notin own
+          ELSE IF s = 0 THEN Become(w, Told(Write(w, "end", m, 0), "waiting"))
+          ELSE IF Waits(known, m, s) THEN worker[w].seated /\ Tell(w, "waiting")
+          ELSE /\ <<"step", m, s>> \notin own
                /\ IF <<"begun", m, s>> \in read /\ Broken # "BegunIgnored"
                   THEN Become(w, Write(w, "step", m, s))  \* OutcomeUnknown
-                  ELSE Clear(w, m, s, own)
+                  ELSE \/ Clear(w, m, s, own)
+                       \/ ~worker[w].seated /\ ~Asking(w) /\ Tell(w, "running")
 
 \* The body's first instruction. Nothing is checked here.
 Run(w) ==
@@ -193,10 +223,11 @@ Release(w, how) ==
 Flush(w) ==
     LET me == worker[w]
     IN /\ Owns(w) /\ me.call = None
-       /\ Become(w, [me EXCEPT !.out = <<>>, !.call =
+       /\ Become(w, [me EXCEPT !.out = <<>>, !.phases = <<>>, !.call =
               [lease |-> me.lease, seen |-> me.seen, entries |-> me.out, release |-> me.release,
-               fresh |-> TRUE, kept |-> FALSE, reply |-> None]])
-MustFlush(w) == ~(worker[w].out = <<>> /\ worker[w].release = "no" /\ worker[w].fresh)
+               phases |-> me.phases, fresh |-> TRUE, kept |-> FALSE, reply |-> None]])
+MustFlush(w) ==
+    LET me == worker[w] IN ~(me.out = <<>> /\ me.phases = <<>> /\ me.release = "no" /\ me.fresh)
 
 \* committer.py, answered
 Answer(w) ==
@@ -206,6 +237,7 @@ Answer(w) ==
        /\ Become(w, IF ~c.reply.held \/ c.release # "no" THEN [Idle EXCEPT !.grant = me.grant]
                     ELSE IF me.release # "no" THEN [me EXCEPT !.call = None]
                     ELSE [me EXCEPT !.call = None, !.fresh = c.fresh,
+                                    !.seated = @ \/ (me.phases = <<>> /\ Last(c.phases) = "running"),
                                     !.seen = IF c.reply.top > @ THEN c.reply.top ELSE @])
 
 \* A call that has left may still arrive. A new process is another member of Workers.
@@ -280,6 +312,11 @@ HandledOnce ==
 
 NoLostWakeUp == server.ready = "none" => ~Runnable(log)
 
+\* The owner's steps run only on a seat, and only an actor that has an owner has one.
+StepsHaveSeats ==
+    \A w \in Workers : Capped /\ worker[w].body # None /\ worker[w].lease = server.fence => server.seat
+NoSeatLost == server.seat => server.ready = "held"
+
 \* It also says that an actor with nothing to do comes to cost no worker anything.
 Finishes == <>[](server.ready = "none" /\ \A m \in Messages : Logged("end", m, 0))
 
@@ -300,5 +337,6 @@ NoEffectAfterUnknown == [][\A w \in Workers : ~BeginsAfterItsRecord(w, "once")]_
 TwoMessages == << <<"once">>, <<"step">> >>
 TwoSteps == << <<"once", "step">> >>
 StepThenWait == << <<"step", "wait">> >>
+WaitThenStep == << <<"wait", "step">> >>
 Everything == << <<"once", "wait">>, <<"step">> >>
 =============================================================================

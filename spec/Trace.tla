@@ -13,7 +13,7 @@ ASSUME \A t \in DOMAIN Traces : TLCSet(t, 0)
 Event == Traces[trace][matched + 1]
 
 Carries(c, e) ==
-    /\ c # None /\ c.lease = e.lease /\ c.seen = e.seen /\ c.release = e.release
+    /\ c # None /\ c.lease = e.lease /\ c.seen = e.seen /\ c.release = e.release /\ c.phases = e.phases
     /\ [i \in DOMAIN c.entries |-> c.entries[i].f] = e.entries
 
 \* A worker's own actions touch nothing shared, so they are put off until its next event needs
@@ -27,6 +27,7 @@ Unseen(e) ==
          [] e.op = "commit" /\ ~e.resent ->
                 /\ worker[w].call # None => worker[w].call.reply # None
                 /\ \/ works
+                   \/ LET n == Len(worker[w].phases) IN n < Len(e.phases) /\ Tell(w, e.phases[n + 1])
                    \/ e.release # "no" /\ Release(w, e.release)
                    \/ Flush(w) /\ Carries(worker'[w].call, e)
          [] OTHER -> FALSE
@@ -45,7 +46,7 @@ Seen(e) ==
 Leaves(e) ==
     /\ [i \in 1 .. Len(log') - Len(log) |-> log'[Len(log) + i].f] = e.appended
     /\ "keys" \in DOMAIN e =>
-          e.keys = [ready |-> server'.ready # "none", fence |-> server'.fence,
+          e.keys = [ready |-> server'.ready, fence |-> server'.fence, seat |-> server'.seat,
                     active |-> Active(Facts(log'))]
 
 TraceInit == Init /\ trace \in DOMAIN Traces /\ matched = 0

@@ -166,7 +166,9 @@ class Activation(Owner):
             if self.suspect and not self.dispatcher.has_work:
                 self.made_progress()
             self.slot.leave()
-        if self.slot.waiting and committer.settled and self._may_leave and self._has_rival:
+        # One that has yet to run was chosen by the server, and has lent its slot while it loaded.
+        wants_more = self.slot.waiting and self.dispatcher.has_run
+        if wants_more and committer.settled and self._may_leave and self._has_rival:
             self._let_go()  # the server's lines decide who is next
         elif self._timer is None:
             self._timer = self.worker.loop.call_later(self._linger(), self._expire)

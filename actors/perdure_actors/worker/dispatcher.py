@@ -55,7 +55,8 @@ class Dispatcher:
         self.execution: Execution | None = None
         #: The runs begun here whose ends are not yet committed.
         self.runs: dict[str, RunInfo] = {}
-        #: When a handler last ran.
+        #: Whether a handler has run under this lease, and when one last did.
+        self.has_run = False
         self.active_at = self.worker.loop.time()
         self._cost = 0.0  # the most seconds that beginning a turn has taken
         self._trial = 0
@@ -163,7 +164,7 @@ class Dispatcher:
             trial = self._activation.trial
             if trial and not trial.may_run and self._phase is None and self.lease.active:
                 self._phase = (PHASE_WAITING, ON_TRIAL)
-                commit.phase(self.lease.active, *self._phase)
+                commit.await_trial(self.lease.active, ON_TRIAL)
             return False
         if self._activation.suspect and not self._on_trial():
             return False
@@ -321,6 +322,7 @@ class Dispatcher:
         )  # fmt: skip
         execution.replay.loop.on_fault = self._activation.wake_from_thread
         actor_log.take_mail()
+        self.has_run = True
         self.runs[mail.run], self._phase, self._compact = execution.info, None, definition.compact
         self._history, self._children, self._closing = (0, None), {}, 0
 

@@ -257,6 +257,10 @@ class Commit:
         """Hold back signals to this run until it ends or reports a phase."""
         self._add("closing", run)
 
+    def await_trial(self, run: str, note: str) -> None:
+        """Show the run as waiting. Unlike any other wait, this one keeps its seat."""
+        self._add("await_trial", run, note)
+
     def trial(self) -> None:
         """This actor has been held at several deaths, and is about to run again."""
         self._add("trial")

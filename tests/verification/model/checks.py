@@ -5,7 +5,10 @@ from typing import NamedTuple
 from tests.verification.model.tlc import tlc
 
 HISTORY = "NothingLost ReadsAreTrue StartedOnce DeletedForGood"
-INVARIANTS = {"NoLostWakeUp", "OnceAndInOrder", "RepliesAreTrue", *HISTORY.split()}
+SEATS = "StepsHaveSeats NoSeatLost"
+INVARIANTS = {
+    *f"NoLostWakeUp OnceAndInOrder RepliesAreTrue WithinCap SeatsAddUp {SEATS} {HISTORY}".split()
+}
 SAFETY = "OneWriter NoRerun AtMostOnce CommittedFirst HandledOnce NoLostWakeUp"
 
 
@@ -14,10 +17,9 @@ class Model(NamedTuple):
     constants: str
 
 
-def actor(program, faults):
-    return Model(
-        "Actor", f"Workers = {{w1, w2}} Program <- {program} Faults = {faults} None = None"
-    )
+def actor(program, faults, capped=False):
+    settings = f"Program <- {program} Capped = {str(capped).upper()} Faults = {faults}"
+    return Model("Actor", f"Workers = {{w1, w2}} {settings} None = None")
 
 
 def history(kind, acts, budget, turns):
@@ -29,6 +31,8 @@ def history(kind, acts, budget, turns):
 
 CALLS = Model("Calls", "Calls = 3 Breaks = 3")
 OUTBOX = Model("Outbox", "Relays = {r1, r2} Commands = 4 Page = 2 Crashes = 2")
+CAPPED = actor("WaitThenStep", 1, capped=True)
+CAPS = Model("Caps", "Cap = 2 Runs = 5 Faults = 2")
 STREAM = history("absent", "append delete read", budget=3, turns=2)
 TASK = history("given", "send resume erase read", budget=3, turns=2)
 TASK_REMADE = history("given", "send erase", budget=4, turns=3)
@@ -60,6 +64,9 @@ SOUND = (
     Check(actor("StepThenWait", 1), f"{SAFETY} Finishes"),
     Check(actor("TwoSteps", 1), f"{SAFETY} Finishes"),
     Check(actor("Everything", 0), f"{SAFETY} Finishes"),
+    Check(CAPPED, f"{SAFETY} {SEATS} Finishes"),
+    Check(actor("TwoMessages", 0, capped=True), f"{SAFETY} {SEATS} Finishes"),
+    Check(CAPS, "WithinCap SeatsAddUp AllAreSeated"),
     Check(CALLS, "OnceAndInOrder RepliesAreTrue AllAnswered"),
     Check(OUTBOX, "OnceAndInOrder NothingLost AllArrive"),
     *(
@@ -90,6 +97,17 @@ BROKEN = (
     Check(actor("TwoMessages", 0), "NoLostWakeUp", "ReleaseIgnoresMail"),
     Check(actor("StepThenWait", 1), "Finishes", "NoReaper"),
     Check(actor("StepThenWait", 1), "Finishes", "NoRetryTimer"),
+    Check(actor("StepThenWait", 1), "Finishes", "ClaimSkipsOrphans"),
+    Check(CAPPED, "NoLostWakeUp", "RefusalOnlyReleases"),
+    Check(CAPPED, "StepsHaveSeats", "RefusalKeepsFence"),
+    Check(CAPPED, "StepsHaveSeats", "StepBeforeSeat"),
+    Check(CAPPED, "NoSeatLost", "EvictKeepsSeat"),
+    Check(CAPS, "WithinCap", "AnyPartitionLends"),
+    Check(CAPS, "WithinCap", "OfferKeepsSpare"),
+    Check(CAPS, "SeatsAddUp", "LateGrantIsDropped"),
+    Check(CAPS, "AllAreSeated", "ReturnGrantsNothing"),
+    Check(CAPS, "AllAreSeated", "LineStaysShut"),
+    Check(CAPS, "AllAreSeated", "NoSpareTimer"),
     Check(CALLS, "OnceAndInOrder", "LateCallsRun"),
     Check(CALLS, "RepliesAreTrue", "ResendLeavesNoMark"),
     Check(CALLS, "AllAnswered", "RepeatsAreIgnored"),

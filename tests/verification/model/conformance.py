@@ -11,8 +11,8 @@ from tests.verification.model.traces import traces
 
 CONFIGURATION = """
 INIT TraceInit NEXT TraceNext
-CONSTANTS Workers <- Sessions Program <- Handlers Faults = 0 Broken = "" None = None
-INVARIANTS Report NoLostWakeUp
+CONSTANTS Workers <- Sessions Program <- Handlers Capped = TRUE Faults = 0 Broken = "" None = None
+INVARIANTS Report NoLostWakeUp NoSeatLost
 """
 
 
@@ -43,6 +43,7 @@ def after_a_lost_fence(events):
     commit = next(e for e in reversed(events[:at]) if e["op"] == "commit")
     written = [("step", 1, 3)]
     late = {"entries": written, "appended": written, "resent": False, "seen": seen(events, at) - 1}
+    late["phases"] = []
     events.insert(at + 1, {key: commit[key] for key in ("op", "w", "lease", "release")} | late)
     return at + 1
 
@@ -70,9 +71,14 @@ def body_before_begun(events):
     return at
 
 
+def body_without_a_seat(events):
+    events[first(events, lambda e: e.get("phases") == ["running"])]["phases"] = []
+    return first(events, lambda e: e["op"] == "body")
+
+
 def wake_up_is_lost(events):
     at = first(events, lambda e: e["op"] == "signal")
-    events[at]["keys"]["ready"] = False
+    events[at]["keys"]["ready"] = "none"
     return at
 
 
@@ -88,6 +94,7 @@ TAMPERINGS = (
     resent_and_applied,
     recorded_step_runs,
     body_before_begun,
+    body_without_a_seat,
     wake_up_is_lost,
     result_before_end,
 )

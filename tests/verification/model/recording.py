@@ -89,6 +89,7 @@ class Scenario:
     async def play(self):
         first = self.fleet.start("--lease", 1)
         async with asyncio.timeout(120), self.module.app, asyncio.TaskGroup() as group:
+            await self.module.app.projects.set("shop", concurrency=len(SCRIPTED))
             for key in FREE:
                 group.create_task(self.at_random(key))
             runs = [{key: await self.send(key) for key in SCRIPTED} for _ in range(MESSAGES)]
@@ -124,7 +125,7 @@ class Scenario:
             await self.finish([], number, {key: run})
 
     async def send(self, key):
-        return await self.module.Order.ref(key).place.send()
+        return await self.module.Order.ref(key).place.options(project="shop").send()
 
     async def hold(self, name, number, runs):
         """Signal the runs, and wait until each is kept inside this step."""

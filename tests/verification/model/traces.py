@@ -63,7 +63,8 @@ class Actor:
     def commit(self, worker, resent, fence, seen, count, *rest):
         end = 4 * int(count)
         entries = [self.fact(*rest[at : at + 3]) for at in range(0, end, 4)]
-        release = dict(groups(rest[end:])).get("release")
+        effects = list(groups(rest[end:]))
+        release = dict(effects).get("release")
         self.add(
             "commit",
             self.take(*OWNERS_KINDS),
@@ -72,12 +73,19 @@ class Actor:
             lease=self.lease(text(fence)),
             seen=sum(number <= int(seen) for number in self._numbers),
             entries=[fact for fact in entries if fact[0] not in LEFT_OUT],
+            phases=[
+                "waiting" if name == "finish" else text(arguments[1])
+                for name, arguments in effects
+                if name in ("phase", "finish")
+            ],
             release="no" if release is None else "again" if release[1] == b"1" else "idle",
         )
 
     def keys(self):
+        places = {"rank": "line", "fence": "held", "ready": "orphan"}
         return {
-            "ready": "ready" in self.fields,
+            "ready": next((places[field] for field in places if field in self.fields), "none"),
+            "seat": "seat" in self.fields,
             "fence": self.lease(self.fields.get("fence")),
             "active": "active" in self.fields,
         }

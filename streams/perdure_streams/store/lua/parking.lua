@@ -23,6 +23,9 @@ function effects.quarantine(actor, commit, reason)
   set(actor, 'news', nil)
 end
 
+-- It keeps its seat. Under a cap it might else be refused one after each wait, and never have its turn.
+function effects.await_trial(actor, commit, run_id, note) activate(actor, get_run(run_id), PHASE_WAITING, note, commit) end
+
 function effects.trial(actor) set(actor, 'trial', NOW) end
 
 function effects.outlived(actor) set(actor, 'outlived', '1') end
