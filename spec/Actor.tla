@@ -334,9 +334,9 @@ NoEffectAfterUnknown == [][\A w \in Workers : ~BeginsAfterItsRecord(w, "once")]_
 -----------------------------------------------------------------------------
 (* Programs, which a configuration file cannot spell. *)
 
+OneStep == << <<"step">> >>
 TwoMessages == << <<"once">>, <<"step">> >>
 TwoSteps == << <<"once", "step">> >>
 StepThenWait == << <<"step", "wait">> >>
-WaitThenStep == << <<"wait", "step">> >>
 Everything == << <<"once", "wait">>, <<"step">> >>
 =============================================================================

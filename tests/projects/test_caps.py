@@ -6,10 +6,12 @@ from collections import Counter
 
 import pytest
 
-from perdure import Actor, InvalidArguments, Limit, current_run, handler, step
+from perdure import Actor, InvalidArguments, Limit, current_run, handler, step, wait_signal
+from perdure_streams.protocol.limits import CRASHES_TO_THIN
 from tests.ops.scraping import Samples
 from tests.support.history import keys
 from tests.support.processes import phase, until
+from tests.support.records import edit_record
 
 
 class Gauge:
@@ -123,6 +125,51 @@ async def test_a_warm_actor_waits_for_a_seat_and_says_so(app, gauge, partitions)
         gauge.open.set()
         await second.result()
         await no_seat_is_left_out(app)
+
+
+async def test_a_seat_comes_home_if_the_run_that_it_was_granted_for_is_cancelled(app, gauge):
+    @app.task
+    async def job() -> None:
+        await gauge.work()
+
+    async def at_the_cap():
+        return Samples(await app.metrics())("fleet_capped_backlog") == 1
+
+    async with app.worker():
+        await app.projects.set("a", concurrency=1)
+        first = await job.options(project="a").spawn()
+        await until(lambda: gauge.now["a"])
+        async with app.worker(queues=["other"]):
+            second = await job.options(project="a", queue="other").spawn()
+            await until(at_the_cap)
+        gauge.open.set()
+        await first.result()
+        await second.cancel()
+        await no_seat_is_left_out(app)
+
+
+async def test_suspects_of_a_workers_death_have_their_turns_under_a_cap(app, server, partitions):
+    @step
+    async def work() -> None: ...
+
+    @app.task
+    async def job() -> None:
+        await wait_signal("go")
+        await work()
+
+    async with app.worker():
+        await app.projects.set("a", concurrency=1)
+        runs = [await job.options(project="a", id=f"job {n}").spawn() for n in range(6)]
+        for run in runs:
+            await phase(run, "waiting")
+    async with app:
+        with server.client() as client:
+            for run in runs:
+                [key] = client.keys(f"{app.name}:*:a:/{run.id}")
+                edit_record(client, key, crashes=CRASHES_TO_THIN)
+                await run.signal("go")
+    async with app.worker():
+        assert await asyncio.gather(*(run.result() for run in runs)) == [None] * 6
 
 
 async def test_a_nested_limit_does_not_deadlock_under_a_cap(app, partitions):

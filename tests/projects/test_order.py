@@ -288,3 +288,27 @@ async def test_a_tree_in_one_partition_gets_its_share_of_all(app, jobs, monkeypa
         async with app.worker(concurrency=16, grace=0):
             await until(lambda: len(jobs.started) == 16)
             assert Counter(await jobs.let_through(96))["tree"] >= 32  # and not 6
+
+
+async def test_resumed_runs_of_rival_projects_do_not_give_way_to_each_other_for_ever(app):
+    outage = [OSError("down")]
+
+    @step
+    async def work() -> None:
+        if outage:
+            raise outage[0]
+
+    @app.task
+    async def job() -> None:
+        await work()
+
+    async with app.worker():
+        runs = [await job.options(project=project).spawn() for project in "abcabc"]
+        for run in runs:
+            await phase(run, "failed")
+    outage.clear()
+    async with app:
+        for run in runs:
+            await run.resume()
+    async with app.worker(concurrency=1):
+        assert await asyncio.gather(*(run.result() for run in runs)) == [None] * 6

@@ -103,12 +103,15 @@ async def _ordered(store: Store) -> list[int]:
 
 async def settle(store: Store) -> None:
     """Carry out every pending delete, and all that follows from it, in both stores."""
-    while True:
+    partitions = range(store.partitions)
+    await store.relay.emptied()
+    while store.history.in_use:
+        # Any process may restore a run for its delete, which then goes on from that run's outbox.
+        before = await _ordered(store)
+        await asyncio.gather(*map(store.relay.flush, partitions))
         await store.relay.emptied()
-        if not store.history.in_use:
-            return
-        partitions = range(store.partitions)
-        if not any(await asyncio.gather(*(catch_up(store, n) for n in partitions))):
+        had_any = await asyncio.gather(*(catch_up(store, n) for n in partitions))
+        if not any(had_any) and await _ordered(store) == before:
             return
 
 

@@ -203,6 +203,8 @@ async def test_deleting_a_taken_run_or_a_taker(app, chat):
         await first.delete()
         assert await outcomes(first, second, third) == [RunNotFound, RunNotFound, RunCancelled]
         assert await chat.ref.say.options(when_busy="reject")("next") == "next"
+        await third.resume()
+        assert await third.result() == "c"
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -5,6 +5,10 @@ import asyncio
 import pytest
 
 from perdure import Actor, RunNotFound, emit, handler, step, wait_signal
+from perdure_streams.history.mover import settle
+from perdure_streams.protocol import commands
+from perdure_streams.protocol.constants import REPLY_TO_CLIENT
+from perdure_streams.store.operations import commanding
 from tests.support.history import all_moved, keys, rows
 from tests.support.processes import phase
 
@@ -141,3 +145,28 @@ async def test_a_deleted_tree_goes_whole_and_a_deleted_child_leaves_its_parent(a
         await run.delete()
         assert (await keys(app), await rows(app)) == ([], {})
         assert await tree.options(id="root")(0) == 1
+
+
+async def test_a_delete_is_seen_through_whose_next_command_another_process_has_posted(
+    app, monkeypatch
+):
+    monkeypatch.setenv("PERDURE_PARTITIONS", "4")
+
+    @app.task
+    async def child() -> None: ...
+
+    @app.task
+    async def parent() -> None:
+        await asyncio.gather(*(child.options(id=f"child {n}")() for n in range(6)))
+
+    async with app.worker():
+        await parent.options(id="parent")()
+        await all_moved(app)
+    async with app:
+        store = app.client.store
+        with monkeypatch.context() as dead:  # it dies before it has relayed anything
+            dead.setattr(store.relay, "wake", lambda partition: None)
+            erase = commands.delete_run("parent", REPLY_TO_CLIENT + store.session)
+            await commanding.execute(store, store.partition_of("parent"), erase)
+        await settle(store)
+        assert await rows(app) == {}

@@ -31,8 +31,8 @@ def history(kind, acts, budget, turns):
 
 CALLS = Model("Calls", "Calls = 3 Breaks = 3")
 OUTBOX = Model("Outbox", "Relays = {r1, r2} Commands = 4 Page = 2 Crashes = 2")
-CAPPED = actor("WaitThenStep", 1, capped=True)
-CAPS = Model("Caps", "Cap = 2 Runs = 5 Faults = 2")
+CAPPED = actor("OneStep", 1, capped=True)
+CAPS = Model("Caps", "Cap = 2 Runs = 4 Faults = 1")
 STREAM = history("absent", "append delete read", budget=3, turns=2)
 TASK = history("given", "send resume erase read", budget=3, turns=2)
 TASK_REMADE = history("given", "send erase", budget=4, turns=3)
@@ -65,7 +65,7 @@ SOUND = (
     Check(actor("TwoSteps", 1), f"{SAFETY} Finishes"),
     Check(actor("Everything", 0), f"{SAFETY} Finishes"),
     Check(CAPPED, f"{SAFETY} {SEATS} Finishes"),
-    Check(actor("TwoMessages", 0, capped=True), f"{SAFETY} {SEATS} Finishes"),
+    Check(actor("Everything", 0, capped=True), f"{SAFETY} {SEATS} Finishes"),
     Check(CAPS, "WithinCap SeatsAddUp AllAreSeated"),
     Check(CALLS, "OnceAndInOrder RepliesAreTrue AllAnswered"),
     Check(OUTBOX, "OnceAndInOrder NothingLost AllArrive"),

@@ -24,6 +24,7 @@ def main():
     parser.add_argument("--fingerprints", action="store_true", help="print a digest of each seed")
     parser.add_argument("--history", action="store_true", help="give every seed a history store")
     parser.add_argument("--postgresql", action="store_true", help="the same, in PostgreSQL")
+    parser.add_argument("--play", metavar="NAME", help="play only this scenario")
     options = parser.parse_args()
     if os.environ.get("PYTHONHASHSEED") != "0":  # it decides the order of sets of strings
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
@@ -41,9 +42,8 @@ def run(options, url):
     counts, failed, ran = Counter(), 0, 0
     gc.freeze()
     for seed in options.seeds:
-        outcome = simulate(
-            seed, verbose=options.trace, history=options.history or bool(url), url=url
-        )
+        history = options.history or bool(url)
+        outcome = simulate(seed, None, options.trace, history, url, options.play)
         counts, ran = counts + outcome.counts, ran + 1
         if options.fingerprints:
             print(f"fingerprint {seed} {outcome.fingerprint}")

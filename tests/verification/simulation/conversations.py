@@ -9,7 +9,7 @@ from tests.verification.simulation.past import outcome, patiently, rest
 from tests.verification.simulation.program import Chat, app, meddle
 from tests.verification.simulation.scenarios import pause
 
-STYLES = ("steers", "debounces", "races", "takes one")
+STYLES = ("steers", "debounces", "races", "hurries", "takes one")
 DEEDS = ("cancel", "cancel", "force", "signal", "resume", "fresh", "delete")
 
 
@@ -25,7 +25,7 @@ class Conversation:
     async def send(self, text):
         rng = self.world.rng
         options = rng.choices(
-            ({}, {"when_busy": "interrupt"}, {"when_busy": "reject"}, {"session": text}),
+            ({}, {"when_busy": "interrupt"}, {"when_busy": "reject"}, {"timeout": 500}),
             (10, 1, 1, 1),
         )[0]
         if rng.random() < 0.35:
@@ -76,13 +76,16 @@ class Conversation:
             if not (self.keeps and "fresh" in self.deeds):
                 may_be_there = done or self.keeps or text in self.deleted
                 require(said.count(text) <= may_be_there, "heard once", account)
-        if not self.deeds and self.style != "races":
+        if not self.deeds and self.style not in ("races", "hurries"):
             require(said == sorted(said) or self.resumed, "heard once", account)
         return [text for text, got in outcomes.items() if isinstance(got, str)]
 
     async def resume(self, run):
         self.resumed = True
-        if await patiently(meddle, run, "resume") == "ResumeRefused" and "fresh" in self.deeds:
+        refusal = await patiently(meddle, run, "resume")
+        is_there = run.id not in self.world.deleted
+        require(refusal != "RunNotFound" or not is_there, "nothing lost", f"{run.id} is stranded")
+        if refusal == "ResumeRefused" and "fresh" in self.deeds:
             with suppress(ResumeRefused):
                 await patiently(afresh, run)
 

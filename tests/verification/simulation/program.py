@@ -435,14 +435,18 @@ async def ponder() -> None:
     await _slowly("")
 
 
+@step
+async def blink() -> None: ...
+
+
 async def follow_ups(style: str) -> list[dict]:
     if style == "debounces":
         return await take_messages(timeout=0.1)
-    if style != "races":
+    if style in ("steers", "takes one"):
         await ponder()
         return await take_messages(limit=1 if style == "takes one" else None)
     taking = asyncio.create_task(take_messages(timeout=5))
-    await ponder()
+    await (ponder() if style == "races" else blink())
     return [] if taking.cancel() else taking.result()
 
 

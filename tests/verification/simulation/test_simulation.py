@@ -72,7 +72,7 @@ def test_the_simulations_commands_answer_as_a_real_servers_do():
 
 @pytest.mark.parametrize("mutant", mutants.MUTANTS, ids=lambda mutant: mutant.bug)
 def test_a_planted_bug_still_applies_exactly_once(mutant):
-    [path] = mutants.ROOT.glob("*/" + mutant.path)
+    [path] = mutants.ROOT.glob(("" if mutant.path.startswith("perdure/") else "*/") + mutant.path)
     assert path.read_text().count(mutant.right) == 1
 
 

@@ -36,6 +36,7 @@ STORM_SECONDS, LIMIT_SECONDS = 10, 120
 HISTORY_EVERY = 4
 # The scenarios that have the most ways to go are played more often.
 SCENARIOS = (*scenarios.SCENARIOS, *tenants.SCENARIOS * 2, *conversations.SCENARIOS * 4)
+BY_NAME = {play.__name__: play for play in (*SCENARIOS, *past.SCENARIOS)}
 
 
 class Effect(NamedTuple):
@@ -70,7 +71,7 @@ class Outcome(NamedTuple):
 
 
 class World:
-    def __init__(self, seed, engine, verbose, history, url):
+    def __init__(self, seed, engine, verbose, history, url, play):
         rng = self.rng = random.Random(seed)
         self.scheduler = Scheduler(rng)
         self.scheduler.world = self
@@ -93,6 +94,8 @@ class World:
                 rng.choice((play, *rng.choices((*past.SCENARIOS, *conversations.SCENARIOS), k=2)))
                 for play in self.plays
             ]
+        if play:
+            self.plays = [BY_NAME[play]] * 2
         self.expects_outages = set(self.plays) <= set(past.SCENARIOS)
         self.trace, self._verbose = hashlib.sha1(), verbose
         self._slow = rng.choice((0.0, 0.02, 0.1))
@@ -258,8 +261,8 @@ def _virtual(world, seed):
         yield
 
 
-def _simulate(seed, engine, verbose, history, url):
-    world, failure = World(seed, engine, verbose, history, url), None
+def _simulate(seed, engine, verbose, history, url, play):
+    world, failure = World(seed, engine, verbose, history, url, play), None
     with _virtual(world, seed):
         try:
             world.run()
@@ -281,13 +284,16 @@ def _simulate(seed, engine, verbose, history, url):
     return Outcome(seed, failure, world.trace.hexdigest(), counts)
 
 
-def simulate(seed, engine=None, verbose=False, history=False, url=None):
-    """`history` gives any seed a history store. That is at `url`, or else in SQLite."""
-    history = history or seed % HISTORY_EVERY == 0
+def simulate(seed, engine=None, verbose=False, history=False, url=None, play=None):
+    """`history` gives any seed a history store. That is at `url`, or else in SQLite.
+
+    `play` names the only scenario to play, which then has no history store that it does not need.
+    """
+    history = history or (BY_NAME[play] in past.SCENARIOS if play else seed % HISTORY_EVERY == 0)
     # Collecting garbage runs the `finally` blocks of dead processes, so it waits until the end.
     gc.disable()
     try:
-        return _simulate(seed, engine or empty_engine(), verbose, history, url)
+        return _simulate(seed, engine or empty_engine(), verbose, history, url, play)
     finally:
         logging.disable()
         with patch.object(sys, "unraisablehook", lambda _: None), warnings.catch_warnings():

@@ -184,6 +184,7 @@ local function erase_message(actor, run)
   end
   call('SREM', P .. KEY_TOMBSTONES .. run.actor, run.id)
   erase_run(actor, run)
+  if run.took and run.phase ~= PHASE_DONE then later.leave_taken(run) end
   if run.ended and not actor.deleting then blank_in_both_stores(actor, run, stretches_of(run)) end
 end
 

@@ -85,6 +85,9 @@ local function leave_line(actor)
   local queue, project, member = actor.queue, actor.line or '', actor.ready .. actor.address
   local key = line_key(queue, project)
   if actor.rank % RANKS == RANK_PERMIT then call('ZREM', P .. KEY_PERMIT_HOLDERS .. queue, member) end
-  if call('ZREM', key, member) > 0 and call('EXISTS', key) == 0 then close_line(queue, project) end
+  if call('ZREM', key, member) > 0 and call('EXISTS', key) == 0 then
+    close_line(queue, project)
+    if batch.caps or call('HEXISTS', P .. 'caps', project) == 1 then later.return_spare_seats(project, 0) end
+  end
   actor.rank = nil
 end

@@ -66,7 +66,9 @@ end
 function ops.follow(run_id, _, taker_id)
   local run, taker = get_run(run_id), get_run(taker_id)
   local actor = run and run.taker == taker_id and run.origin and get_actor(run.actor)
-  if not actor or actor.deleting or (run.ended and not taker) then return end
+  if not actor or actor.deleting then return end
+  -- While this run was being restored, its taker may have moved to the history store.
+  if run.ended and not taker then return post({'lead', taker_id, '', run_id}) end
   if run.ended and run.ended > (taker.ended or math.huge) then return end
   if run.ended then
     set(run, 'phase', PHASE_WAITING)
@@ -78,6 +80,23 @@ function ops.follow(run_id, _, taker_id)
   if taker and taker.ended then phase, payload = later.outcome(taker) end
   if #payload == REFERENCE_BYTES then later.lend(taker, run_id, payload) end
   finish(actor, run, append(actor, ENTRY_END, run_id, mail_head(run, phase), payload), phase, payload)
+end
+
+function ops.lead(taker_id, _, run_id)
+  if get_run(taker_id) then post({'follow', run_id, '', taker_id}) end
+end
+
+-- For a taker that is being deleted. The runs that have failed with it can then be resumed by themselves.
+function later.leave_taken(run)
+  for _, id in ipairs(taken_by(run)) do post({'lose_taker', id, '', run.id, run.began}) end
+end
+
+-- It counts as having begun with its taker, since what that has left in the state cannot be undone.
+function ops.lose_taker(run_id, _, taker_id, began)
+  local run = get_run(run_id)
+  if not (run and run.taker == taker_id and run.ended) then return end
+  set(run, 'taker', nil)
+  run.began = began
 end
 
 -- Passes a command for a taken run on to its taker. A client is told to do that itself.
