@@ -26,13 +26,20 @@ def test_a_batch_passes_and_each_seed_reproduces_alone():
     met = {item.rpartition(" ")[0] for item in counts.split(", ")}
     assert met >= {*faults.KINDS, *(play.__name__ for play in SCENARIOS)}
     assert met >= {*faults.ON_SQL, *(play.__name__ for play in past.SCENARIOS)}
-    assert met >= {"parked payments told to keep", "parked payments told to rerun"}
     assert met >= {"messages taken", "steps that filled a cap", "budgets spent"}
     assert len({line.split()[2] for line in prints}) == 150
     assert (
         run("tests.verification.simulation", "--seeds", "140:150", "--fingerprints")[:10]
         == prints[140:]
     )
+
+
+def test_the_operator_is_asked_about_payments_and_gives_both_answers():
+    *_, counts, _ = run(
+        "tests.verification.simulation", "--seeds", "0:80", "--play", "fresh_starts"
+    )
+    assert "parked payments told to keep" in counts
+    assert "parked payments told to rerun" in counts
 
 
 @pytest.mark.slow
