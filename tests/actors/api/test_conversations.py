@@ -202,9 +202,9 @@ async def test_deleting_a_taken_run_or_a_taker(app, chat):
         assert (await first.status()).phase == "waiting"
         await first.delete()
         assert await outcomes(first, second, third) == [RunNotFound, RunNotFound, RunCancelled]
-        assert await chat.ref.say.options(when_busy="reject")("next") == "next"
         await third.resume()
         assert await third.result() == "c"
+        assert await chat.ref.say.options(when_busy="reject")("next") == "next"
 
 
 @pytest.mark.parametrize("seed", range(3))
