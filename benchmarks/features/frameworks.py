@@ -1,9 +1,11 @@
 """Agent frameworks.
 
 Each agent makes one request to a model in this process that answers at once. The figures are this
-process's CPU time, with the worker in it, less that of the same agent with no adapter.
+process's CPU time, with the worker in it, less that of the same agent with no adapter. The
+LangGraph agent is a graph of one node, so a request is also a node.
 """
 
+import itertools
 import statistics
 import time
 from collections.abc import Awaitable, Callable
@@ -13,6 +15,9 @@ from typing import Any
 import agents
 import pydantic_ai
 import uvloop
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.graph import START, MessagesState, StateGraph
 from openai.types.responses import ResponseOutputMessage, ResponseOutputText
 from pydantic_ai.models.function import FunctionModel
 
@@ -21,6 +26,7 @@ from benchmarks.features import Figure
 from benchmarks.features._stored import stored_runs
 from benchmarks.workloads import expect
 from perdure import App
+from perdure.langgraph import durable as durable_graph
 from perdure.openai_agents import DurableRunner
 from perdure.pydantic_ai import Durability
 from perdure_actors.client.events import follow
@@ -42,8 +48,13 @@ def measure(quick: bool) -> list[Figure]:
 
 async def _all(rounds: int) -> list[Figure]:
     figures = []
+    makers = {
+        "pydantic-ai": _pydantic_ai,
+        "OpenAI Agents SDK": _openai_agents,
+        "LangGraph": _langgraph,
+    }
     async with stored_runs(0) as connected:
-        for name, make in (("pydantic-ai", _pydantic_ai), ("OpenAI Agents SDK", _openai_agents)):
+        for name, make in makers.items():
             for length in HISTORIES:
                 what = f"{name}, a history of {length} messages"
                 figures += await _compare(App(connected.name), what, make(length), rounds)
@@ -129,3 +140,19 @@ def _openai_agents(length: int) -> Ask:
     items: list[Any] = [{"role": role, "content": TEXT} for role in roles]
     runner = DurableRunner()
     return lambda durable: runner.run(adapted, items) if durable else agents.Runner.run(bare, items)
+
+
+def _langgraph(length: int) -> Ask:
+    usage: Any = {"input_tokens": 100, "output_tokens": 50, "total_tokens": 150}
+    replies = (AIMessage(TEXT, usage_metadata=usage) for _ in itertools.count())
+    model = GenericFakeChatModel(messages=replies)
+
+    async def chat(state: MessagesState) -> dict[str, Any]:
+        work.tally["requests"] += 1
+        return {"messages": [await model.ainvoke(state["messages"])]}
+
+    bare = StateGraph(MessagesState).add_node(chat).add_edge(START, "chat").compile()
+    adapted = durable_graph(bare, "agent")
+    kinds = [HumanMessage, AIMessage] * (length // 2) + [HumanMessage]
+    history: Any = {"messages": [kind(TEXT, id=str(at)) for at, kind in enumerate(kinds)]}
+    return lambda durable: (adapted if durable else bare).ainvoke(history)

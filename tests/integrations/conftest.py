@@ -6,6 +6,7 @@ from tests.support.model_server import ModelServer
 @pytest.fixture(autouse=True)
 def no_uploads(monkeypatch):
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
     monkeypatch.setenv("PYDANTIC_AI_NO_BANNER", "1")
 
 

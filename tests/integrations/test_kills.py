@@ -48,6 +48,18 @@ async def answer(prompt: str) -> str:
     return (await DurableRunner(stream=True).run(agent, prompt)).final_output
 """
 
+LANGGRAPH = """
+from langchain.agents import create_agent
+from perdure.langgraph import durable
+
+quick.__doc__ = slow.__doc__ = "A tool."
+agent = durable(create_agent("openai:gpt-4o", [quick, slow]), "agent", stream=True)
+
+@app.task
+async def answer(prompt: str) -> str:
+    return (await agent.ainvoke({"messages": [("user", prompt)]}))["messages"][-1].content
+"""
+
 
 def hanging_once(model, calls):
     """Calls tools in parallel, and then answers; the first time, only halfway."""
@@ -62,7 +74,11 @@ def hanging_once(model, calls):
     return script
 
 
-@pytest.mark.parametrize("source", [PYDANTIC_AI, OPENAI_AGENTS], ids=["pydantic-ai", "openai"])
+@pytest.mark.parametrize(
+    "source",
+    [PYDANTIC_AI, OPENAI_AGENTS, pytest.param(LANGGRAPH, marks=pytest.mark.slow)],
+    ids=["pydantic-ai", "openai", "langgraph"],
+)
 async def test_killed_among_parallel_tools_and_again_in_mid_answer(fleet, model, source):
     calls = [("quick", {"item": 1}), ("slow", {"item": 2}), ("quick", {"item": 3})]
     model.script = hanging_once(model, calls)

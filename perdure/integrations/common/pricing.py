@@ -72,7 +72,11 @@ class Meter:
 
     async def require_price(self) -> None:
         """Call this before the request. A cost budget would never stop a model that costs 0."""
-        if (budget := await _cost_budget()) and self.cost({}) is None:
+        self.check_price(await cost_budget())
+
+    def check_price(self, budget: str | None) -> None:
+        """The same where nothing can be awaited, given what `cost_budget` has said."""
+        if budget and self.cost({}) is None:
             raise NoPrice(
                 f"The model {self.model} was not called: no price is known for it, so {budget} "
                 f"could not be kept. Call perdure.set_price({self.model!r}, input=..., output=...) "
@@ -169,7 +173,7 @@ class StreamUsage:
             self.reply.update((name, part[name]) for name in names if part.get(name))
 
 
-async def _cost_budget() -> str | None:
+async def cost_budget() -> str | None:
     """Words for a cost budget that the running step is under, if there is one."""
     if (run := current_step().run) is None:
         return None

@@ -24,6 +24,7 @@ recorded_agents: ContextVar[dict[int, Any] | None] = ContextVar("perdure.agents"
 def refuse_unadapted_runs() -> None:
     wrapt.register_post_import_hook(_guard_pydantic_ai, "pydantic_ai")
     wrapt.register_post_import_hook(_guard_openai_agents, "agents.run")
+    wrapt.register_post_import_hook(_guard_langgraph, "langgraph.pregel.main")
     wrapt.register_post_import_hook(turn_off_in_handlers, "agents.tracing")
 
 
@@ -52,6 +53,16 @@ def _guard_openai_agents(module: Any) -> None:
     _guard(module.AgentRunner, "run", is_adapted, fix)
     fix = "Call DurableRunner(stream=True).run, from perdure.openai_agents, and read the events"
     _guard(module.AgentRunner, "run_streamed", lambda *args, **kwargs: False, fix)
+
+
+def _guard_langgraph(module: Any) -> None:
+    def is_adapted(graph: Any, input: Any = None, config: Any = None, **kwargs: Any) -> bool:
+        adapter = sys.modules.get("perdure.integrations.langgraph.graph")
+        return adapter is not None and adapter.is_adapted(graph, config)
+
+    fix = "Await ainvoke or astream on durable(graph, name), from perdure.langgraph"
+    _guard(module.Pregel, "astream", is_adapted, fix)
+    _guard(module.Pregel, "stream", lambda *args, **kwargs: False, fix)
 
 
 def _guard(owner: type, method: str, is_adapted: Callable[..., bool], fix: str) -> None:

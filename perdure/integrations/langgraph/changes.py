@@ -1,0 +1,85 @@
+"""Changes that a node makes to its state in place, and does not return.
+
+In a plain run they reach the graph's own objects. Replay skips the node, so it works on a copy, and
+its changes are recorded and then made in the handler.
+"""
+
+from collections import deque
+from copy import copy
+from dataclasses import is_dataclass
+from operator import is_
+from typing import Any
+
+from pydantic import BaseModel
+
+from perdure.integrations.langgraph.values import ATOMS
+
+#: The keys, indexes and attributes that lead from the state to one of its parts.
+Path = tuple[Any, ...]
+#: A path, the name of a method of the container there, and its argument.
+Change = list[Any]
+
+
+class Watched:
+    """A copy of the data in a value. Anything else in it, such as a client, is shared."""
+
+    def __init__(self, value: Any) -> None:
+        self._parts: list[tuple[Path, Any, Any]] = []
+        self._copies: dict[int, Any] = {}
+        self.value = self._copy(value, ())
+
+    def _copy(self, value: Any, path: Path) -> Any:
+        if (kind := type(value)) in ATOMS:
+            return value
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if kind is tuple:
+            return tuple(self._copy(item, (*path, at)) for at, item in enumerate(value))
+        if (part := _container(value)) is None:
+            return value
+        own = self._copies[id(value)] = value.copy() if kind in (list, dict) else copy(value)
+        part = _container(own)
+        if not isinstance(part, set):
+            for key, item in list(part.items() if isinstance(part, dict) else enumerate(part)):
+                if type(item) not in ATOMS:
+                    part[key] = self._copy(item, (*path, key))
+        # The outermost object is made for this one node, and the graph never reads it again.
+        if path:
+            self._parts.append((path, part, dict(part) if isinstance(part, dict) else list(part)))
+        return own
+
+    def changes(self) -> list[Change]:
+        return [[path, *edit] for path, now, before in self._parts for edit in _edits(now, before)]
+
+
+def apply(changes: list[Change], value: Any) -> None:
+    # All are found first, since one change may move what the next one's path leads through.
+    targets = [_find(value, change[0]) for change in changes]
+    for target, (_, method, *arguments) in zip(targets, changes, strict=True):
+        getattr(target, method)(*arguments)
+
+
+def _container(value: Any) -> Any:
+    if isinstance(value, dict | list | set | deque):
+        return value
+    is_record = isinstance(value, BaseModel) or is_dataclass(type(value))
+    return getattr(value, "__dict__", None) if is_record else None
+
+
+def _find(value: Any, path: Path) -> Any:
+    for key in path:
+        value = (value if type(value) is tuple else _container(value))[key]
+    return _container(value)
+
+
+def _edits(now: Any, before: Any) -> list[list[Any]]:
+    if isinstance(now, dict):
+        if now.keys() == before.keys() and all(map(is_, now.values(), before.values())):
+            return []
+        new = {key: item for key, item in now.items() if before.get(key, _edits) is not item}
+        gone = [["pop", key, None] for key in before if key not in now]
+        return [*gone, *(["__setitem__", key, item] for key, item in new.items())]
+    items, add = list(now), "update" if isinstance(now, set) else "extend"
+    if len(items) < len(before) or not all(map(is_, items, before)):
+        return [["clear"], [add, items]]
+    return [[add, items[len(before) :]]] if len(items) > len(before) else []
