@@ -212,8 +212,23 @@ def fleet_health() -> dashboard.Dashboard:
         ),
     ]
     rows = {"Now": now, "Is it keeping up?": keeping_up, "What is stuck?": stuck}
+    rows |= {"Projects, conversations and schedules": projects()}
     rows |= {"Failures": failures, "Redis": server, "History store": history_store()}
     return board("fleet", "fleet health", rows)
+
+
+def projects() -> list[stat.Panel | timeseries.Panel]:
+    capped = {"{{queue}}": fleet("capped_backlog", "queue")}
+    spent = {"projects": fleet("spent_projects"), "steps": fleet("postponed_steps")}
+    counted = f"rate({series('fleet_follow_ups_total')}[$__rate_interval])"
+    follow_ups = {"{{outcome}}": grouped("max", "outcome", counted)}
+    schedules = {"{{state}}": fleet("schedules", "state")}
+    return [
+        graph("Capped backlog", "Held by projects' caps. Workers do not help.", "short", capped),
+        graph("Spent budgets", "Projects and steps that wait for a top-up.", "short", spent),
+        graph("Follow-ups", "Messages to actors that were at work.", "ops", follow_ups),
+        graph("Schedules", "Declared, or made at run time.", "short", schedules),
+    ]
 
 
 def history_store() -> list[stat.Panel | timeseries.Panel]:
