@@ -170,7 +170,8 @@ class Limit:
     async def around_step(self, attempt: Attempt) -> AsyncIterator[None]:
         weight, actor = self._weigh(attempt.args, attempt.kwargs), self._actor_key(attempt)
         permits, run = _handlers_of(actor), attempt.run
-        project = run.project or ""
+        # The limit may remember a project's share after the project has been erased.
+        project = run.vault.digest(run.project).hex() if run.project else ""
         terms = await attempt.share() if project else DEFAULT_TERMS
         standing = (project, run.priority, _stage_of(attempt), *terms)
         request = (weight, *self._numbers, list(_held.get()), *standing)

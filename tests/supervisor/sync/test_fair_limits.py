@@ -143,7 +143,9 @@ async def test_a_changed_weight_reaches_a_line_that_nobody_joins(app):
     door = Door(app, concurrency=1)
 
     async def weighs(weight):
-        return (await app.state(LimitState, "door")).shares["big"][0] == weight
+        shares = (await app.state(LimitState, "door")).shares
+        assert "big" not in shares  # or the name could outlast an erase of the project
+        return shares[app.client.store.vault.digest("big").hex()][0] == weight
 
     async with app.worker():
         [first] = await door.spawn("big", project="big")
