@@ -7,12 +7,12 @@ store/operations/searching.py, allow for that.
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, func, select, true
+from sqlalchemy import ColumnElement, Connection, Select, func, select
 
 from perdure_streams.history.database import Database
 from perdure_streams.history.engines import at_one_moment
 from perdure_streams.history.rows import DAY, Mark, key_of
-from perdure_streams.history.tables import AMOUNTS, NOT_DONE, of_app, runs, tags, usage
+from perdure_streams.history.tables import AMOUNTS, ANY_RUN, NOT_DONE, of_app, runs, tags, usage
 from perdure_streams.protocol.constants import PHASE_DONE
 from perdure_streams.protocol.search import Search
 
@@ -34,7 +34,7 @@ def _terms(search: Search) -> list[Term]:
         terms.append(runs.c.project == search.project.encode())
     if search.name is not None:
         terms.append(runs.c.name == search.name.encode())
-    return terms or [true()]
+    return terms or [ANY_RUN]
 
 
 def _walk(app: int, term: Term, search: Search) -> Select[Any]:

@@ -132,6 +132,8 @@ Index(
 
 # A query can use a partial index only if it repeats the condition word for word.
 NOT_DONE = runs.c.phase != literal_column("'done'")
+# True of every row. Without it, SQLite may walk all runs by time where a narrower index would do.
+ANY_RUN = runs.c.partition >= literal_column("0")
 
 
 def _by_time(name: str, *first: ColumnElement[Any], only: ColumnElement[bool] | None) -> None:
@@ -139,7 +141,7 @@ def _by_time(name: str, *first: ColumnElement[Any], only: ColumnElement[bool] | 
     Index(f"perdure_runs_by_{name}", *columns, sqlite_where=only, postgresql_where=only)
 
 
-_by_time("time", only=None)
+_by_time("time", only=ANY_RUN)
 _by_time("name", runs.c.name, only=None)
 _by_time("phase", runs.c.phase, only=NOT_DONE)
 _by_time("project", runs.c.project, only=runs.c.project.is_not(None))

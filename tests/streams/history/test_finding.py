@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import msgpack
 import pytest
-from sqlalchemy import event
+from sqlalchemy import Engine, event
 
 from perdure import Actor, Unavailable, Usage, current_step, handler, step, tag, wait_signal
 from perdure_actors.client.listing import Filter, statuses
@@ -286,3 +286,38 @@ async def test_a_row_whose_delete_is_pending_is_not_found(app, monkeypatch):
                 await call(7)
             assert await ids(app) == ["same"]
             assert await app.usage() == {None: Usage(7, 1, 0.25)}
+
+
+@pytest.mark.parametrize("history_url", ["sqlite"], indirect=True)
+@pytest.mark.parametrize(
+    ("where", "index"),
+    [
+        ({"phase": "failed", "project": "a"}, "phase"),
+        ({"phase": "failed"}, "phase"),
+        ({"project": "a"}, "project"),
+        ({"session": "a", "name": "job"}, "session"),
+        ({"name": "job"}, "name"),
+        ({}, "time"),
+    ],
+)
+async def test_sqlite_walks_the_index_that_was_chosen_for_a_search(app, where, index):
+    plans = []
+
+    def explain(connection, cursor, statement, parameters, *_):
+        if statement.startswith("SELECT perdure_runs.created, perdure_runs.id"):
+            plan = cursor.connection.execute("EXPLAIN QUERY PLAN " + statement, parameters)
+            plans.append(plan.fetchone()[-1])
+
+    @app.task
+    async def job() -> None: ...
+
+    async with app.worker():
+        await job()
+        await all_moved(app)
+        event.listen(Engine, "before_cursor_execute", explain)
+        try:
+            [run async for run in app.runs(**where)]
+        finally:
+            event.remove(Engine, "before_cursor_execute", explain)
+    assert plans
+    assert all(f"perdure_runs_by_{index} " in plan for plan in plans), plans
