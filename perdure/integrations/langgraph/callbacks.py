@@ -80,7 +80,7 @@ class Output:
                 variable.set(None)
         handlers = handlers_of(self._config)
         own = [each for each in handlers if not isinstance(each, _GATHERING) and each is not MARKER]
-        for at, each in enumerate(_streams(handlers)):
+        for at, each in _streams(handlers).items():
             own.append(type(each)(partial(self._add, at), each.subgraphs, parent_ns=each.parent_ns))
         return [*own, self._usage] if _usage_handlers(handlers) else own
 
@@ -94,7 +94,7 @@ class Output:
     def writer(self, kind: str) -> Callable[[Any], None]:
         return lambda value: self._items.append([kind, value])
 
-    def _add(self, stream: int | None, chunk: Any) -> None:
+    def _add(self, stream: str | None, chunk: Any) -> None:
         namespace, mode, payload = chunk
         if mode == "messages":
             message, about = payload
@@ -122,7 +122,7 @@ class Output:
 def deliver(items: list[list[Any]], config: Any) -> None:
     """Send on, in the handler, what `Output` has gathered. A deploy may have closed a stream."""
     conf, handlers, here = config[CONF], handlers_of(config), _namespace(config)
-    streams = dict(enumerate(_streams(handlers)))
+    streams = _streams(handlers)
     for item in items:
         match item:
             case ["writes", writes]:
@@ -138,16 +138,18 @@ def deliver(items: list[list[Any]], config: Any) -> None:
                 if isinstance(stream := streams.get(at), StreamMessagesHandler):
                     stream._emit((here + below, {**config["metadata"], **about}), message)
             case ["chunk", at, below, mode, payload]:
-                put = getattr(streams.get(at), "stream", None) or conf.get(CONFIG_KEY_STREAM)
-                if put is not None:
+                own = getattr(streams.get(at), "stream", None)
+                if (put := conf.get(CONFIG_KEY_STREAM) if at is None else own) is not None:
                     put((here + below, mode, payload))
 
 
 _GATHERING = (*_STREAMS, UsageMetadataCallbackHandler)
 
 
-def _streams(handlers: list[Any]) -> list[Any]:
-    return [handler for handler in handlers if isinstance(handler, _STREAMS)]
+def _streams(handlers: list[Any]) -> dict[str, Any]:
+    """By their kind and their graph's depth. LangChain keeps its handlers in no fixed order."""
+    streams = (handler for handler in handlers if isinstance(handler, _STREAMS))
+    return {f"{type(each).__name__} {len(each.parent_ns or ())}": each for each in streams}
 
 
 def _usage_handlers(handlers: list[Any]) -> list[Any]:

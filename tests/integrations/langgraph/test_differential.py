@@ -100,5 +100,7 @@ async def test_the_streams_of_a_replay_equal_the_plain_runs(handler, model, name
         expected, sent = await chunks(*KINDS[name]()), taken(model)
     graph, input = KINDS[name]()
     graph = durable(graph, "graph")
-    assert await handler(lambda: chunks(graph, input)) == expected
+    found, texts = await handler(lambda: chunks(graph, input))
+    assert found == expected[0]
+    assert texts == expected[1]
     assert taken(model) == sent
