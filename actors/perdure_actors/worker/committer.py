@@ -87,6 +87,7 @@ class Committer:
         "batcher",
         "building",
         "closing",
+        "cold_through",
         "commit",
         "confirmed",
         "incarnation",
@@ -105,6 +106,8 @@ class Committer:
         self.commit = Commit()
         #: The number of the commit being built, and of the last to have been answered.
         self.building, self.answered_to = 1, 0
+        #: The entries up to this one were not in Redis when it loaded.
+        self.cold_through = 0
         #: When the lease was last known to be good, on `uptime`.
         self.confirmed = clock.uptime()
         self.loaded = self.over = False
@@ -153,7 +156,10 @@ class Committer:
             return
         actor_log = ActorLog(self._store.vault, loaded.base, loaded.snapshot)
         page: Page | None = loaded.page
-        while page is not None and page.through < page.cold:
+        while page is not None:
+            self.cold_through = max(self.cold_through, page.cold)
+            if page.through >= page.cold:
+                break
             actor_log.extend(page.entries, page.through)
             page = await reading.scan(
                 self._store, self.address, loaded.incarnation, page.through, patient=True

@@ -58,11 +58,11 @@ class Takes:
             committer.commit.listen()
             self._listening = True
 
-    def _next_alike(self) -> Iterator[str]:
+    def _next_alike(self) -> Iterator[tuple[str, bytes]]:
         actor_log, size = self._committer.actor_log, 0
         waiting = (mail for mail in actor_log.mailbox if mail.seq not in actor_log.ended)
         for mail in takewhile(self._is_alike, waiting):
-            yield mail.run
+            yield mail.run, mail.payload if mail.seq <= self._committer.cold_through else b""
             if (size := size + len(mail.payload)) >= TAKE_BYTES:
                 return
 

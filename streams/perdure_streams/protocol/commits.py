@@ -96,6 +96,8 @@ class Commit:
                 parts.append((commands.payload_of(words), words[1]))
             elif name == "snapshot":
                 parts.append((words[1], None))
+            elif name == "take":
+                parts += ((payload, words[0]) for payload in words[3::2])
         done = self.references or {}
         return [p for p in parts if len(p[0]) >= LARGE_VALUE_BYTES and id(p[0]) not in done]
 
@@ -166,9 +168,13 @@ class Commit:
         """If this commit puts the actor back into line, that is at the front."""
         self._add("has_permit")
 
-    def take(self, run: str, key: str, offered: Sequence[str]) -> None:
-        """Have the run take these queued runs, as far as it can, and the call `key` answered."""
-        self._add("take", run, key, *offered)
+    def take(self, run: str, key: str, offered: Sequence[tuple[str, bytes]]) -> None:
+        """Have the run take these queued runs, as far as it can, and the call `key` answered.
+
+        Each has its message's payload if that is no longer in Redis, and otherwise an empty one.
+        """
+        self._add("take", run, key, *(word for pair in offered for word in pair))
+        self.size += sum(len(payload) for _, payload in offered)
 
     def listen(self) -> None:
         """Wake the active run for the next message."""

@@ -1,8 +1,10 @@
 """Taken runs and their taker move to the history store, and come back, each by itself."""
 
+import os
+
 import pytest
 
-from perdure import Actor, ResumeRefused, handler, step, take_messages
+from perdure import Actor, ResumeRefused, handler, step, take_messages, wait_signal
 from perdure_streams.history import mover
 from tests.support.history import all_moved, keys
 from tests.support.processes import phase, until
@@ -73,3 +75,30 @@ async def test_what_a_deleted_taker_has_kept_is_not_heard_again_by_a_plain_resum
             await taken.resume()
         await taken.resume(fresh=True)
         assert await taken.result() == ["a", "b", "b"]
+
+
+async def test_follow_ups_that_have_moved_with_a_waiting_run_are_taken(app):
+    @app.actor
+    class Steered(Actor):
+        @handler
+        async def say(self, text: str) -> list[str]:
+            await wait_signal("take")
+            taken = [message["text"] for message in await take_messages()]
+            await wait_signal("answer")
+            return taken
+
+    async def has_moved():
+        return not await keys(app, "s:Steered*")
+
+    texts = ["small", os.urandom(400_000).hex()]
+    async with app:
+        taker, *rest = [await Steered.ref("a").say.send(text) for text in ["first", *texts]]
+    async with app.worker():
+        await phase(taker, "waiting")
+        await until(has_moved)
+        await taker.signal("take")
+        assert "has taken it" in (await phase(rest[1], "waiting")).waiting_for
+        await rest[1].delete()
+        await until(has_moved)
+        await taker.signal("answer")
+        assert await rest[0].result() == texts

@@ -7,17 +7,23 @@ local function taken_by(run) return run.took and unpacked(run.took) or {} end
 
 -- The ids of the runs that the owner offers follow. They are taken up to the first that something
 -- has happened to since it was sent. Each one's arguments are copied into the taker's records.
+-- After each id come its arguments if its message has moved to the history store, or else ''.
 function effects.take(actor, _, run_id, key, ...)
   local run = get_run(run_id)
   local took = taken_by(run)
   local before = #took
-  for _, id in ipairs({...}) do
+  local offered = {...}
+  for i = 1, #offered, 2 do
+    local id, payload = offered[i], offered[i + 1]
     local other = get_run(id)
     local is_untouched = other and other.phase == PHASE_QUEUED and not (other.cancelling or other.signalled)
-    local message = is_untouched and entry_at(actor, other.mail)
-    if not message then break end
-    local payload = message[FIELD_PAYLOAD]
-    if #payload == REFERENCE_BYTES then later.lend(other, run_id, payload) end
+    if not is_untouched then break end
+    if payload == '' then
+      local message = entry_at(actor, other.mail)
+      if not message then break end
+      payload = message[FIELD_PAYLOAD]
+      if #payload == REFERENCE_BYTES then later.lend(other, run_id, payload) end
+    end
     append(actor, ENTRY_JOINED, id, mail_head(other, run_id), '')
     append(actor, ENTRY_TAKEN, run_id, head('', id), payload)
     set(other, 'phase', PHASE_WAITING)
