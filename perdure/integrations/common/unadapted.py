@@ -12,7 +12,7 @@ from typing import Any
 
 import wrapt
 
-from perdure.integrations.common.openai_tracing import turn_off_in_handlers
+from perdure.integrations.common.openai_tracing import send_traces_once
 from perdure_actors.lowlevel import handler_context, in_handler
 from perdure_actors.public import NotDurable
 
@@ -25,7 +25,7 @@ def refuse_unadapted_runs() -> None:
     wrapt.register_post_import_hook(_guard_pydantic_ai, "pydantic_ai")
     wrapt.register_post_import_hook(_guard_openai_agents, "agents.run")
     wrapt.register_post_import_hook(_guard_langgraph, "langgraph.pregel.main")
-    wrapt.register_post_import_hook(turn_off_in_handlers, "agents.tracing")
+    wrapt.register_post_import_hook(send_traces_once, "agents.tracing")
 
 
 def _guard_pydantic_ai(module: Any) -> None:
@@ -51,8 +51,8 @@ def _guard_openai_agents(module: Any) -> None:
         return  # the user's own package of that name
     fix = "Call DurableRunner().run, from perdure.openai_agents, in place of the Runner"
     _guard(module.AgentRunner, "run", is_adapted, fix)
-    fix = "Call DurableRunner(stream=True).run, from perdure.openai_agents, and read the events"
-    _guard(module.AgentRunner, "run_streamed", lambda *args, **kwargs: False, fix)
+    fix = "Call DurableRunner().run_streamed, from perdure.openai_agents, in place of the Runner"
+    _guard(module.AgentRunner, "run_streamed", is_adapted, fix)
 
 
 def _guard_langgraph(module: Any) -> None:

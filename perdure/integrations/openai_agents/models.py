@@ -1,25 +1,28 @@
 """The OpenAI Agents SDK's model requests as steps."""
 
-from collections.abc import AsyncIterator
-from contextlib import suppress
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-import genai_prices
 from agents import Model, ModelBehaviorError, ModelProvider, ModelResponse, ModelSettings, Usage
-from openai.types.responses import Response
-from pydantic import TypeAdapter
+from agents.models._retry_runtime import (
+    provider_managed_retries_disabled,
+    websocket_pre_event_retries_disabled,
+)
 from pydantic_core import to_jsonable_python
 
-from perdure.integrations.common.calls import recorded
+from perdure.integrations.common.calls import in_step, recorded
+from perdure.integrations.common.client_retries import client_retries_are_off
+from perdure.integrations.common.mocking import Body, Mockable
+from perdure.integrations.common.pricing import Meter, NoPrice
+from perdure.integrations.openai_agents import responses
 from perdure.integrations.openai_agents.calls import MODEL_STEP, answer_identity
-from perdure.integrations.openai_agents.scope import active
+from perdure.integrations.openai_agents.scope import Scope, active
 from perdure.integrations.openai_agents.tools import open_calls
 from perdure_actors.lowlevel import in_handler
 from perdure_actors.public import current_step
-
-_USAGE = TypeAdapter(Usage)
-_KEPT = ("response_id", "request_id", "raw_usage", "checkpoint_reason", "end_turn")
 
 
 class RecordedProvider(ModelProvider):
@@ -52,49 +55,141 @@ class RecordedModel(Model):
         return active.get() is None and self.wrapped._reports_dispatch(stream=stream)
 
     def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        return self.wrapped.stream_response(*args, **kwargs)
+        if (scope := active.get()) is None or not (in_handler() or in_step()):
+            return self.wrapped.stream_response(*args, **kwargs)
+        request = _Request(self.wrapped, scope, *args, **kwargs)
+        return request.recorded_stream() if in_handler() else request.live_stream([])
 
-    async def get_response(
+    async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
+        if (scope := active.get()) is None:
+            return await self.wrapped.get_response(*args, **kwargs)
+        return await _Request(self.wrapped, scope, *args, **kwargs).response()
+
+
+class _Request:
+    """One request to a model."""
+
+    def __init__(
         self,
+        model: Model,
+        scope: Scope,
+        /,
         system_instructions: str | None,
         input: str | list[Any],
         model_settings: ModelSettings,
+        tools: list[Any],
         *args: Any,
         **kwargs: Any,
-    ) -> ModelResponse:
-        scope = active.get()
-        if scope is not None and scope.stream and model_settings.include_usage is None:
-            # Without this, a compatible endpoint leaves usage out of a stream.
-            model_settings = replace(model_settings, include_usage=True)
-        request: tuple[Any, ...] = (system_instructions, input, model_settings, *args)
-        if scope is None:
-            return await self.wrapped.get_response(*request, **kwargs)
-        scope.check()
+    ) -> None:
+        self._model, self._scope, self._input, self._tools = model, scope, input, tools
+        self._instructions, self._settings = system_instructions, model_settings
+        self._args, self._kwargs = args, kwargs
 
-        async def body() -> dict[str, Any]:
-            if scope.stream:
-                response = await _published(self.wrapped.stream_response(*request, **kwargs))
-            else:
-                response = await self.wrapped.get_response(*request, **kwargs)
-            usage = response.usage
-            current_step().usage(usage.input_tokens, usage.output_tokens, self._cost(usage))
-            return _dump(response)
+    # In the handler.
 
-        response = _load(await recorded(MODEL_STEP, await _question(input), body, scope.model_step))
+    async def response(self) -> ModelResponse:
+        response = responses.load_response(await self._record(self._whole))
         if in_handler():
-            await open_calls(scope, args[0] if args else kwargs["tools"], response.output)
+            await open_calls(self._scope, self._tools, response.output)
         return response
 
-    def _cost(self, usage: Usage) -> float:
-        counts = genai_prices.Usage(
-            input_tokens=usage.input_tokens,
-            cache_read_tokens=usage.input_tokens_details.cached_tokens,
-            output_tokens=usage.output_tokens,
-        )
-        name = str(getattr(self.wrapped, "model", ""))
-        with suppress(LookupError, ValueError):  # a model with no published price
-            return float(genai_prices.calc_price(counts, name).total_price)
-        return 0.0
+    async def recorded_stream(self) -> AsyncIterator[Any]:
+        async def body() -> dict[str, Any]:
+            return responses.dump_events(await self._events())
+
+        events = responses.load_events(await self._record(body))
+        await open_calls(self._scope, self._tools, responses.final_response(events).output)
+        for event in events:
+            yield event
+            await asyncio.sleep(0)  # the reader keeps pace, as it does with a real stream
+
+    async def _record(self, body: Callable[[], Awaitable[dict[str, Any]]]) -> Any:
+        async def mocked(answer: Body) -> dict[str, Any]:
+            response = responses.mocked_response(await answer())
+            self._charge(response.usage)
+            return responses.dump_response(response)
+
+        self._scope.check()
+        mockable = Mockable(body, {"input": self._input}, mocked)
+        identity = await _question(self._input)
+        # An inner agent's error would become text for the outer model.
+        with self._scope.guarded(NoPrice):
+            return await recorded(MODEL_STEP, identity, mockable, self._scope.model_step)
+
+    # In the step.
+
+    async def _whole(self) -> dict[str, Any]:
+        if self._scope.stream:
+            return responses.dump_response(responses.final_response(await self._events()))
+        await self._meter.require_price()
+        try:
+            with _sent_once():
+                response: ModelResponse = await self._call(self._model.get_response, self._settings)
+        except ModelBehaviorError as error:
+            self._charge(error._terminal_usage)
+            raise
+        self._charge(response.usage)
+        return responses.dump_response(response)
+
+    async def _events(self) -> list[Any]:
+        events: list[Any] = []
+        with _sent_once():
+            async for event in self.live_stream(events):
+                if self._scope.stream and event.type == "response.output_text.delta":
+                    current_step().stream(event.delta)
+        return events
+
+    async def live_stream(self, events: list[Any]) -> AsyncIterator[Any]:
+        await self._meter.require_price()
+        settings = self._settings
+        if settings.include_usage is None:
+            # Without this, a compatible endpoint leaves usage out of a stream.
+            settings = replace(settings, include_usage=True)
+        stream, cut_off = self._call(self._model.stream_response, settings), None
+        try:
+            async with aclosing(stream) if hasattr(stream, "aclose") else nullcontext():
+                async for event in stream:
+                    events.append(event)
+                    yield event
+        except ModelBehaviorError as error:
+            cut_off = error._terminal_usage
+            raise
+        finally:
+            final = getattr(responses.last_event(events), "response", None)
+            self._charge(cut_off or (final and responses.usage_of(final)), final)
+
+    def _call(self, method: Callable[..., Any], settings: ModelSettings) -> Any:
+        arguments = self._instructions, self._input, settings, self._tools, *self._args
+        return method(*arguments, **self._kwargs)
+
+    @property
+    def _meter(self) -> Meter:
+        model = self._model
+        name = getattr(model, "model", None) or type(model).__name__
+        url = getattr(getattr(model, "_client", model), "base_url", None)
+        return Meter(str(name), url=url and str(url))
+
+    def _charge(self, usage: Usage | None, final: Any = None) -> None:
+        if usage is None:
+            return
+        counts = {
+            "input_tokens": usage.input_tokens,
+            "output_tokens": usage.output_tokens,
+            "cache_read_tokens": usage.input_tokens_details.cached_tokens,
+            "cache_write_tokens": getattr(usage.input_tokens_details, "cache_write_tokens", 0),
+        }
+        asked = (self._settings.extra_args or {}).get("service_tier")
+        self._meter.charge(counts, tier=getattr(final, "service_tier", None) or asked)
+
+
+@contextmanager
+def _sent_once() -> Iterator[None]:
+    """The SDK knows how to stop the retries of LiteLLM, any-llm and its own websocket."""
+    if not client_retries_are_off():
+        yield
+        return
+    with provider_managed_retries_disabled(True), websocket_pre_event_retries_disabled(True):
+        yield
 
 
 async def _question(input: str | list[Any]) -> dict[str, Any]:
@@ -103,39 +198,3 @@ async def _question(input: str | list[Any]) -> dict[str, Any]:
     if "call_id" in last:
         return await answer_identity(input) if in_handler() else {}
     return {"prompt": to_jsonable_python(last.get("content"))}
-
-
-async def _published(events: AsyncIterator[Any]) -> ModelResponse:
-    final, items = None, []
-    async for event in events:
-        if event.type == "response.output_text.delta":
-            current_step().stream(event.delta)
-        elif event.type == "response.output_item.done":
-            items.append(event.item)
-        elif event.type == "response.completed":
-            final = event.response
-    if final is None:
-        raise ModelBehaviorError("The model's stream ended before its response was complete.")
-    counts = final.usage.model_dump(exclude_none=True) if final.usage else {}
-    usage = _USAGE.validate_python(counts | {"requests": 1})
-    return ModelResponse._from_provider_output(
-        output=final.output or items, usage=usage, response_id=final.id
-    )
-
-
-def _dump(response: ModelResponse) -> dict[str, Any]:
-    output = [
-        item.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
-        for item in response._ordered_output()
-    ]
-    usage = _USAGE.dump_python(response.usage, mode="json", exclude_defaults=True)
-    kept = {name: value for name in _KEPT if (value := getattr(response, name)) is not None}
-    return {"output": output, "usage": usage, **kept}
-
-
-def _load(record: dict[str, Any]) -> ModelResponse:
-    # Built the way the client builds a reply, which accepts what a strict check would not.
-    output = Response.construct(output=record["output"]).output
-    kept: dict[str, Any] = {name: record.get(name) for name in _KEPT}
-    usage = _USAGE.validate_python(record["usage"])
-    return ModelResponse._from_provider_output(output=output, usage=usage, **kept)

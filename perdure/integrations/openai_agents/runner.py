@@ -1,22 +1,29 @@
 """Running an agent of the OpenAI Agents SDK in a handler."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from agents import Agent, Handoff, Model, RunConfig, Runner, RunResult, ToolApprovalItem
+from agents import Agent, Handoff, Model, RunConfig, Runner, RunResult, RunResultStreaming, RunState
 from agents.tracing import get_trace_provider
 from agents.tracing.provider import DefaultTraceProvider
 
 from perdure.integrations.common.calls import Approver, StepOptions, checked
+from perdure.integrations.openai_agents.approvals import StreamedRun, decided
+from perdure.integrations.openai_agents.history import keeping_calls
+from perdure.integrations.openai_agents.local_tools import record_computers, record_local_tool
+from perdure.integrations.openai_agents.mcp import record_servers
 from perdure.integrations.openai_agents.models import RecordedModel, RecordedProvider
 from perdure.integrations.openai_agents.scope import Scope, active, entered
+from perdure.integrations.openai_agents.sessions import record_session, record_sessions
 from perdure.integrations.openai_agents.tools import record_tool
 from perdure_actors.lowlevel import in_handler
-from perdure_actors.public import ConfigError
+
+# A handler may use a server or a session before it runs any agent.
+record_servers()
+record_sessions()
+record_computers()
 
 
 class DurableRunner:
@@ -43,44 +50,51 @@ class DurableRunner:
     async def run(
         self,
         starting_agent: Agent[Any],
-        input: str | list[Any],
-        *,
-        run_config: RunConfig | dict[str, Any] | None = None,
+        input: str | list[Any] | RunState[Any],
         **options: Any,
     ) -> RunResult:
         """Takes what `Runner.run` takes, and waits for approvals instead of returning them."""
-        durable = in_handler()
-        if durable and options.get("session") is not None:
-            raise ConfigError(
-                "A session would be read and written again on replay. Keep "
-                "result.to_input_list() in a field of an actor, and pass that as the input."
-            )
-        config = RunConfig(**run_config) if isinstance(run_config, dict) else run_config
-        config = replace(config or RunConfig())
+        scope = self._prepare(starting_agent, options, self._stream)
+        with entered(scope), keeping_calls(scope, options.get("session")):
+            result = await Runner.run(starting_agent, input, **options)
+            while in_handler() and result.interruptions:
+                state = await decided(scope, result)
+                options.pop("context", None)  # the state holds it, along with the decisions
+                result = await Runner.run(starting_agent, state, **options)
+        return result
+
+    def run_streamed(
+        self,
+        starting_agent: Agent[Any],
+        input: str | list[Any] | RunState[Any],
+        **options: Any,
+    ) -> RunResultStreaming:
+        """The same for `Runner.run_streamed`. Its events come once their response is recorded."""
+        scope = self._prepare(starting_agent, options, True)
+
+        def start(input: Any) -> RunResultStreaming:
+            with entered(scope):
+                result = Runner.run_streamed(starting_agent, input, **options)
+            options.pop("context", None)
+            return result
+
+        if not in_handler():
+            return start(input)
+        streamed = StreamedRun(start(input), start, scope, options.get("session"))
+        return cast(RunResultStreaming, streamed)
+
+    def _prepare(self, agent: Agent[Any], options: dict[str, Any], stream: bool) -> Scope:
+        durable, config = in_handler(), options.get("run_config")
+        config = RunConfig(**config) if isinstance(config, dict) else config
+        config = options["run_config"] = replace(config or RunConfig())
         _record_config(config)
-        scope = Scope(self._stream and durable, *self._options, self._approver, {})
-        _record_agent(starting_agent, scope.agents)
+        record_session(options.get("session"))
+        scope = Scope(stream and durable, *self._options, self._approver, {})
+        _record_agent(agent, scope.agents)
         # Each replay would upload the trace again. openai_tracing.py covers the default provider.
         if durable and not isinstance(get_trace_provider(), DefaultTraceProvider):
             config.tracing_disabled = True
-        with entered(scope):
-            result = await Runner.run(starting_agent, input, run_config=config, **options)
-            while durable and result.interruptions:
-                state = result.to_state()
-                refusals = await asyncio.gather(*map(partial(_ask, scope), result.interruptions))
-                for item, refusal in zip(result.interruptions, refusals, strict=True):
-                    if refusal is None:
-                        state.approve(item)
-                    else:
-                        state.reject(item, rejection_message=refusal)
-                options.pop("context", None)  # the state holds it, along with the decisions
-                result = await Runner.run(starting_agent, state, run_config=config, **options)
-        return result
-
-
-async def _ask(scope: Scope, item: ToolApprovalItem) -> str | None:
-    call = scope.call(item.qualified_name or "tool", item.call_id or "", item.arguments or "")
-    return await call.approval(partial(call.ask, scope.approver))
+        return scope
 
 
 # Handoffs and agents used as tools keep their agent in a closure, where a copy cannot be put. So
@@ -102,14 +116,10 @@ def _record_agent(agent: Any, seen: dict[int, Any]) -> None:
     if id(agent) in seen:
         return
     seen[id(agent)] = agent
-    if agent.mcp_servers and in_handler():
-        raise ConfigError(
-            f"The agent {agent.name} has mcp_servers, whose connections a handler cannot use. "
-            "Call the server from a function tool, or run this agent inside a @step."
-        )
     agent.model = _recorded(agent.model)
     for tool in agent.tools:
         record_tool(tool)
+        record_local_tool(tool)
         if (inner := getattr(tool, "_agent_instance", None)) is not None:
             _record_agent(inner, seen)
             if (config := tool._resolve_agent_tool_run_config(None)) is not None:

@@ -11,6 +11,9 @@ from perdure.integrations.common.unadapted import recorded_agents
 from perdure.integrations.openai_agents.calls import OpenAICall
 from perdure_actors.public import PerdureError
 
+#: Where `as_step` leaves its options on a tool or a session, and `not_a_step` leaves None.
+OPTIONS = "_perdure_options"
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -27,6 +30,8 @@ class Scope:
     #: The SDK turns a tool's error into text for the model, which may then call the tool again.
     #: perdure's own errors, such as OutcomeUnknown, are kept here to end the agent's run instead.
     fatal: list[Exception] = field(default_factory=list)
+    #: What to tell the model of each call that has begun, by its id, if the turn goes no further.
+    begun: dict[str, list[Any]] = field(default_factory=dict)
 
     def call(self, name: str, call_id: str, arguments: str) -> OpenAICall:
         key = name, call_id, arguments
@@ -37,10 +42,10 @@ class Scope:
             raise self.fatal[0]
 
     @contextmanager
-    def guarded(self) -> Iterator[None]:
+    def guarded(self, kind: type[Exception] = PerdureError) -> Iterator[None]:
         try:
             yield
-        except PerdureError as error:
+        except kind as error:
             self.fatal.append(error)
             raise
 

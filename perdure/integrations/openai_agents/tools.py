@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial, wraps
@@ -13,40 +12,44 @@ from agents import (
     ComputerTool,
     CustomTool,
     FunctionTool,
+    LocalShellTool,
+    ShellTool,
     ToolGuardrailFunctionOutput,
     function_tool,
 )
 from agents._tool_identity import get_tool_call_trace_name
 
 from perdure.integrations.common.calls import StepOptions, checked, lent, recorded
+from perdure.integrations.common.mocking import Body, Mockable
 from perdure.integrations.common.retired import Retired
 from perdure.integrations.common.tool_calls import NOT_MADE
+from perdure.integrations.openai_agents import results
 from perdure.integrations.openai_agents.calls import OpenAICall
-from perdure.integrations.openai_agents.scope import Scope, active, entered
-from perdure_actors.lowlevel import Codec, in_handler
-from perdure_actors.public import ConfigError, Unreadable, Unstorable
+from perdure.integrations.openai_agents.history import note_call
+from perdure.integrations.openai_agents.scope import OPTIONS, Scope, active, entered
+from perdure_actors.lowlevel import in_handler
+from perdure_actors.public import ConfigError
 
-ToolT = TypeVar("ToolT", FunctionTool, CustomTool)
+ToolT = TypeVar("ToolT")
 
-_OPTIONS = "_perdure_options"
-_RESULT = "the result of a tool"
+_TOOLS = FunctionTool, CustomTool, ShellTool, LocalShellTool, ApplyPatchTool, ComputerTool
 _IN_HANDLER = "make the tool async and mark it @not_a_step, so that it runs in the handler"
 
 
 def as_step(**options: Unpack[StepOptions]) -> Callable[[ToolT], ToolT]:
-    """Give one tool's step these options. It goes above `@function_tool`."""
+    """Give the steps of one tool, or of a session, these options. Put it above `@function_tool`."""
     return lambda tool: _marked(tool, checked(options, "as_step"))
 
 
 def not_a_step(tool: ToolT) -> ToolT:
-    """Run this tool in the handler, where it may call steps, tasks and actors, and replays."""
+    """Run this tool or session in the handler, where it may call steps, tasks and actors."""
     return _marked(tool, None)
 
 
 def _marked(tool: ToolT, options: StepOptions | None) -> ToolT:
-    if not isinstance(tool, FunctionTool | CustomTool):
+    if not isinstance(tool, _TOOLS) and not hasattr(tool, "add_items"):
         raise ConfigError(f"{tool!r} is not a tool. Put this decorator above @function_tool.")
-    setattr(tool, _OPTIONS, options)
+    setattr(tool, OPTIONS, options)
     return tool
 
 
@@ -62,13 +65,6 @@ def record_tool(tool: Any) -> None:
             setattr(holder, name, _wrapper(tool, getattr(invoke, "unrecorded", invoke)))
         for guardrail in getattr(tool, "tool_input_guardrails", None) or ():
             vars(guardrail).setdefault("run", partial(_verdict, guardrail))
-    elif in_handler() and (
-        isinstance(tool, ComputerTool | ApplyPatchTool) or getattr(tool, "executor", None)
-    ):
-        raise ConfigError(
-            f"A {type(tool).__name__} would act again on replay. Do its work in a function tool, "
-            "or run its agent inside a @step."
-        )
 
 
 def _wrapper(tool: Any, invoke: Callable[[Any, str], Any]) -> Any:
@@ -79,7 +75,27 @@ def _wrapper(tool: Any, invoke: Callable[[Any, str], Any]) -> Any:
     async def body(ctx: Any, arguments: str) -> Any:
         own = copy(ctx)
         with lent(ctx.context, "ctx.context", _IN_HANDLER) as own.context:
-            return _dump(await bare(own, arguments))
+            record = dump(await bare(own, arguments))
+        custom = getattr(own, "_custom_data", None)  # an MCP tool leaves it there
+        return record | {"custom": custom} if custom else record
+
+    def dump(value: Any) -> dict[str, Any]:
+        return results.dump_output(value, getattr(tool, "output_json_schema", None) is not None)
+
+    async def mocked(answer: Body) -> dict[str, Any]:
+        return dump(await answer())
+
+    async def make(scope: Scope, call: OpenAICall, ctx: Any, arguments: str) -> Any:
+        if not _is_step(tool):
+            # An inner agent makes steps of its own, and its text is not the answer.
+            with entered(replace(scope, stream=False, begun={})):
+                return await bare(ctx, arguments)
+        options = getattr(tool, OPTIONS, scope.tool_step)
+        run = Mockable(partial(body, ctx, arguments), call.shown, mocked)
+        record = await recorded(call.step, call.identity, run, options)
+        if "custom" in record:
+            ctx._custom_data = record["custom"]
+        return results.load(record)
 
     @wraps(invoke)
     async def wrapper(ctx: Any, arguments: str) -> Any:
@@ -89,13 +105,7 @@ def _wrapper(tool: Any, invoke: Callable[[Any, str], Any]) -> Any:
         with scope.guarded():
             if (refusal := await _last_word(scope, call)) is not None:
                 return refusal
-            if not _is_step(tool):
-                # An inner agent makes steps of its own, and its text is not the answer.
-                with entered(replace(scope, stream=False)):
-                    return await bare(ctx, arguments)
-            options = getattr(tool, _OPTIONS, scope.tool_step)
-            run = partial(body, ctx, arguments)
-            return _load(await recorded(call.step, call.identity, run, options))
+            return await note_call(scope, tool, ctx, make(scope, call, ctx, arguments))
 
     vars(wrapper).update(recorded_for=tool, unrecorded=invoke)
     return wrapper
@@ -106,7 +116,7 @@ def _name(tool: Any) -> str:
 
 
 def _is_step(tool: Any) -> bool:
-    return getattr(tool, _OPTIONS, {}) is not None and not getattr(tool, "_is_agent_tool", False)
+    return getattr(tool, OPTIONS, {}) is not None and not getattr(tool, "_is_agent_tool", False)
 
 
 async def _last_word(scope: Scope, call: OpenAICall) -> str | None:
@@ -135,6 +145,8 @@ async def _verdict(guardrail: Any, data: Any) -> Any:
 
 async def open_calls(scope: Scope, tools: list[Any], output: Sequence[Any]) -> None:
     """`tools` is the SDK's list for this turn, in which it will look up the response's calls."""
+    for tool in tools:
+        record_tool(tool)  # those of MCP servers are made anew for each turn
     known = {_name(tool): tool for tool in tools}
     items = [item for item in output if item.type in ("function_call", "custom_tool_call")]
     ids = [item.call_id for item in items]
@@ -166,7 +178,7 @@ def _stand_in(scope: Scope, retired: Retired, call: Any) -> FunctionTool | Custo
     async def invoke(ctx: Any, arguments: str) -> Any:
         with scope.guarded():
             refusal = await _last_word(scope, scope.call(retired.name, ctx.tool_call_id, arguments))
-            return refusal or await retired.answer(ctx.tool_call_id, _load)
+            return refusal or await retired.answer(ctx.tool_call_id, results.load)
 
     if call.type == "custom_tool_call":
         return CustomTool(call.name, "", invoke)
@@ -177,35 +189,3 @@ def _stand_in(scope: Scope, retired: Retired, call: Any) -> FunctionTool | Custo
     tool.on_invoke_tool._invoke_tool_impl = invoke  # type: ignore[attr-defined]
     tool._tool_namespace = None if deferred else call.namespace
     return tool
-
-
-def _dump(value: Any) -> dict[str, Any]:
-    """A tool may return anything. What is not data is kept as the text that the model gets."""
-    try:
-        return _dump_data(value)
-    except (Unstorable, ConfigError):
-        return {"value": str(value)}
-
-
-def _dump_data(value: Any) -> dict[str, Any]:
-    with suppress(Unstorable):
-        return {"value": Codec.of(Any).dump(value, _RESULT)}
-    kind = type(value)
-    if kind is list:
-        return {"items": [_dump_data(item) for item in value]}
-    if (name := Codec.class_name(kind)) is None:
-        raise Unstorable
-    return {"class": name, "value": Codec.of(kind).dump(value, _RESULT)}
-
-
-def _load(record: dict[str, Any]) -> Any:
-    if "items" in record:
-        return [_load(item) for item in record["items"]]
-    if "class" not in record:
-        return record["value"]
-    if (codec := Codec.of_class_name(record["class"])) is None:
-        raise Unreadable(
-            f"A tool returned a {'.'.join(record['class'])}, and the code no longer has that "
-            "class. Restore it, and resume the run."
-        )
-    return codec.load(record["value"], _RESULT)
