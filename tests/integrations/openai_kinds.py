@@ -18,7 +18,7 @@ KINDS = {}
 
 
 def kind(*turns):
-    """`turns` are the model's replies after each prompt, by how many rounds of calls it has seen."""
+    """`turns` are the model's replies to a prompt, by how many rounds of calls have followed."""
 
     def script(body):
         items = body["input"]

@@ -43,8 +43,8 @@ def with_an_agent_in_a_tool(inner):
     return agents.Agent(name="outer", model=ScriptedModel(turns), tools=[consult])
 
 
-@pytest.mark.parametrize(("disabled", "expected"), [(False, ["consulting", "inner"]), (True, [])])
-async def test_only_an_agent_in_a_tool_is_traced_unless_that_is_disabled(
+@pytest.mark.parametrize(("disabled", "expected"), [(False, ["inner", "outer"]), (True, [])])
+async def test_an_agent_in_a_tool_joins_the_handlers_trace_unless_that_is_disabled(
     app, traced, disabled, expected
 ):
     inner = agents.Agent(name="inner", model=ScriptedModel([[assistant_message("advice")]]))
@@ -55,7 +55,7 @@ async def test_only_an_agent_in_a_tool_is_traced_unless_that_is_disabled(
             await DurableRunner().run(outer, "go", run_config={"tracing_disabled": disabled})
 
     await live_and_replayed(app, work)
-    assert traced == expected
+    assert traced == ["handler", *expected, "part"]
 
 
 async def test_the_plain_runner_in_a_tool_is_not_under_the_durable_one(app):

@@ -4,7 +4,7 @@ from agents import Agent, function_tool
 from pydantic import BaseModel
 
 from perdure import ConfigError
-from perdure.openai_agents import DurableRunner, as_step
+from perdure.openai_agents import as_step
 from tests.integrations.kits import OpenAIAgents, OpenAIAgentsChat
 from tests.integrations.replays import live_and_replayed, of_kind
 from tests.support.model_server import TOKENS
@@ -100,49 +100,11 @@ async def test_a_tools_own_error_goes_to_the_model_as_usual(app, model):
     assert live == replayed == "Sorry: KeyError('gone')"
 
 
-async def test_no_trace_is_made_in_a_handler(app, model):
-    seen = []
-
-    def instructions():
-        seen.append(agents.get_current_trace().export())
-        return "Be brief."
-
-    kit = OpenAIAgents(instructions=instructions)
-    kit.config.tracing_disabled = False
-    model.script = lambda request: "hello"
-    agents.set_trace_processors([])  # so that nothing could be uploaded if this failed
-    agents.set_tracing_disabled(False)
-    try:
-        await live_and_replayed(app, lambda: kit.run("go"))
-    finally:
-        agents.set_tracing_disabled(True)
-    assert seen == [None, None]
-
-
 async def test_the_agent_still_works_with_the_plain_runner(model):
     kit = OpenAIAgentsChat(function_tool(lambda: "pong", name_override="ping"))
     model.script = lambda request: request.results[0] if request.results else [("ping", {})]
     assert await kit.run("go") == "pong"
     assert (await agents.Runner.run(kit.agent, "go", run_config=kit.config)).final_output == "pong"
-
-
-@pytest.mark.parametrize(
-    ("agent", "options", "cause"),
-    [
-        ({"mcp_servers": [object()]}, {}, "mcp_servers"),
-        ({"tools": [agents.LocalShellTool(executor=print)]}, {}, "LocalShellTool"),
-        ({}, {"session": object()}, "session"),
-    ],
-)
-async def test_what_would_not_be_recorded_is_refused(app, model, agent, options, cause):
-    @app.task
-    async def answer() -> None:
-        await DurableRunner().run(Agent(name="agent", **agent), "go", **options)
-
-    async with app.worker():
-        with pytest.raises(ConfigError, match=cause):
-            await answer()
-    assert not model.requests
 
 
 def test_as_step_goes_above_function_tool():

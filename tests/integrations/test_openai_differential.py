@@ -13,7 +13,7 @@ from perdure.openai_agents import DurableRunner
 from tests.integrations.openai_kinds import KINDS
 from tests.support.responses_server import ResponsesServer
 
-QUICK = ("streamed_handoff", "streamed_inner_agent")
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in KINDS if name != "guardrail"]
 
 
 async def result_with_approvals(app, t, run):
@@ -26,10 +26,7 @@ async def result_with_approvals(app, t, run):
     return await run.result()
 
 
-@pytest.mark.parametrize(
-    "name",
-    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in KINDS],
-)
+@pytest.mark.parametrize("name", ["guardrail", *SLOW])
 async def test_a_durable_run_equals_the_plain_one(name, tmp_path):
     program, script = KINDS[name]
     app, repeats = App("differential"), []
