@@ -2,5 +2,6 @@
 
 from perdure.integrations.common.calls import StepOptions
 from perdure.integrations.pydantic_ai.capability import Durability
+from perdure.integrations.pydantic_ai.chat import run_turn
 
-__all__ = ["Durability", "StepOptions"]
+__all__ = ["Durability", "StepOptions", "run_turn"]

@@ -4,7 +4,7 @@ from typing import Annotated
 import anyio
 import pytest
 from pydantic import Field
-from pydantic_ai import Agent, FunctionToolset, ModelMessage, RunContext, UserError
+from pydantic_ai import Agent, FunctionToolset, ModelMessage, RunContext
 from pydantic_ai.capabilities import Hooks
 from pydantic_ai.models.test import TestModel as Scripted
 from pydantic_ai.toolsets import DynamicToolset
@@ -156,20 +156,6 @@ async def test_a_dynamic_toolset_is_opened_and_closed_in_steps(app):
     _, live, replayed = await live_and_replayed(app, lambda: agent.run("go"))
     assert live.output == replayed.output == '{"number":0}'
     assert closed
-
-
-async def test_tools_added_to_one_run_are_refused(app):
-    agent = Agent(Scripted(), name="agent", capabilities=[Durability()])
-
-    def unrecorded() -> None: ...
-
-    @app.task
-    async def answer() -> None:
-        await agent.run("go", toolsets=[FunctionToolset([unrecorded])])
-
-    async with app.worker():
-        with pytest.raises(UserError, match="perdure"):
-            await answer()
 
 
 async def test_an_agent_without_the_capability_does_not_reach_its_provider(app, model):

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from pydantic_ai import ModelResponse, RunContext, ToolCallPart, toolsets
 
-from perdure.integrations.common.calls import Approver, recorded
+from perdure.integrations.common.calls import Approver
 from perdure.integrations.common.tool_calls import ToolCall, context, step_position
 from perdure_actors.lowlevel import HandlerContext
 
@@ -23,9 +23,12 @@ class PydanticCall(ToolCall):
     #: Whether the agent has the tool in its code, though `prepare` or a filter may hide it.
     is_defined: bool
     approver: Approver
+    #: Its arguments as they were last validated, and as an approver saw and granted them.
+    validated: dict[str, Any] | None = None
+    approved: Any = None
 
     def asked_at(self) -> int | None:
-        return step_position(_approval_step_name(self.agent, self.name), call_identity(self.part))
+        return step_position(approval_step_name(self.agent, self.name), call_identity(self.part))
 
     def answered_at(self) -> int | None:
         return step_position(model_step_name(self.agent), self.answer)
@@ -71,17 +74,6 @@ def close_calls(ctx: RunContext[Any], *, failed: bool = False) -> None:
             call.note_refusal()
 
 
-async def ask(agent: str, approver: Approver, part: ToolCallPart, validated: Any) -> str | None:
-    async def shown() -> Any:
-        return validated
-
-    # A default that differs every time would make each replay a new request.
-    args = await recorded(
-        _approval_step_name(agent, part.tool_name), call_identity(part), shown, {}
-    )
-    return await approver.refusal(part.tool_name, args)
-
-
 def _own_names(toolset: toolsets.AbstractToolset[Any], name: str) -> Iterator[str]:
     """What a function tool that the model calls `name` is called in its own toolset."""
     match toolset:
@@ -108,7 +100,7 @@ def tool_step_name(agent: str, tool: str) -> str:
     return f"{agent}.tool.{tool}"
 
 
-def _approval_step_name(agent: str, tool: str) -> str:
+def approval_step_name(agent: str, tool: str) -> str:
     return f"{agent}.approval.{tool}"
 
 

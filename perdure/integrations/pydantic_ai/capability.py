@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterable, Callable, Mapping, Sequence
+from copy import copy
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from pydantic_ai import (
     AgentRunResult,
@@ -39,20 +40,31 @@ from perdure.integrations.common.calls import (
     in_step,
     keep_from_steps,
 )
+from perdure.integrations.common.client_retries import client_retries_are_off
 from perdure.integrations.common.tool_calls import ASKED
 from perdure.integrations.pydantic_ai import replays as replays
-from perdure.integrations.pydantic_ai.calls import ask, close_calls, find_call, open_calls
-from perdure.integrations.pydantic_ai.steps import METADATA_KEY, Backend, charge, refuse_again
+from perdure.integrations.pydantic_ai import usage
+from perdure.integrations.pydantic_ai.approvals import ask, ask_about, hold_to_approvals, shown
+from perdure.integrations.pydantic_ai.calls import (
+    close_calls,
+    find_call,
+    model_step_name,
+    open_calls,
+)
+from perdure.integrations.pydantic_ai.outputs import processed
+from perdure.integrations.pydantic_ai.run_time import InProcessCapability
+from perdure.integrations.pydantic_ai.steps import METADATA_KEY, Backend, refuse_again
 from perdure_actors.lowlevel import handler_context, in_handler
 from perdure_actors.public import current_step, patched
 
 
-class Durability(durable.BaseDurabilityCapability[AgentDepsT]):
+class Durability(InProcessCapability[AgentDepsT]):
     """In a handler, each model request and tool call of this agent is a step.
 
     `stream` publishes the model's text as chunks. `model_step` and `tool_step` are the steps'
-    options; a tool's `metadata={"perdure": {...}}` replaces the latter. The approval options are
-    those of `require_approval`, and the rest are pydantic-ai's own.
+    options; a tool's `metadata={"perdure": {...}}` replaces the latter. With `output_step`, even an
+    empty one, the output function and validators are a step too. The approval options are those of
+    `require_approval`, and the rest are pydantic-ai's own.
     """
 
     engine_spec = durable.DurabilityEngineSpec(
@@ -65,7 +77,7 @@ class Durability(durable.BaseDurabilityCapability[AgentDepsT]):
             "mcp": "enter-outside-durable",
             "dynamic": "enter-never",
         },
-        unsupported_runtime_toolset_kinds=frozenset({"function", "mcp", "dynamic"}),
+        unsupported_runtime_toolset_kinds=frozenset(),
         tool_config_key=METADATA_KEY,
         thread_wakeable_loop=False,
         _records_unit_failures=True,
@@ -79,6 +91,7 @@ class Durability(durable.BaseDurabilityCapability[AgentDepsT]):
         stream: bool = False,
         model_step: StepOptions | None = None,
         tool_step: StepOptions | None = None,
+        output_step: StepOptions | None = None,
         approval_timeout: float | timedelta | None = None,
         approval_scopes: Sequence[str] = ("once",),
         models: Mapping[str, Model] | None = None,
@@ -88,7 +101,15 @@ class Durability(durable.BaseDurabilityCapability[AgentDepsT]):
         super().__init__(models=models, event_stream_handler=event_stream_handler, name=name)
         self._stream = stream
         self._options = checked(model_step, "model_step"), checked(tool_step, "tool_step")
+        self._output_step = None if output_step is None else checked(output_step, "output_step")
         self._approver = Approver(approval_timeout, approval_scopes)
+
+    def _bind_for_agent(self, agent: Any) -> Self:
+        named = copy(self)
+        named.name = self.name or agent.name or "agent"
+        # The test kit can then tell this step, before it has run, from a misspelt name.
+        checked(self._options[0], model_step_name(named.name))
+        return super(Durability, named)._bind_for_agent(agent)
 
     @property
     def in_durable_context(self) -> bool:
@@ -149,6 +170,7 @@ class Durability(durable.BaseDurabilityCapability[AgentDepsT]):
                 call.is_step = not self._durable_opts_out(tool)
                 call.reached = tool is not None and tool.tool_def.kind == "output"
             await replays.follow_records(manager, calls)
+            hold_to_approvals(manager, {call.part.tool_call_id: call for call in calls})
         return node
 
     async def wrap_tool_execute(
@@ -168,13 +190,42 @@ class Durability(durable.BaseDurabilityCapability[AgentDepsT]):
             await refuse_again(found)
         return await super().wrap_tool_execute(ctx, call=call, tool_def=tool_def, **rest)
 
+    async def wrap_output_process(
+        self, ctx: RunContext[AgentDepsT], *, output_context: Any, output: Any, handler: Any
+    ) -> Any:
+        if self._output_step is None or not in_handler():
+            return await handler(output)
+        if ctx.partial_output:
+            return output  # the whole output follows at once, from the same record
+        return await processed(self.name, ctx, partial(handler, output), self._output_step)
+
+    # Usage. An agent that runs inside a step of the user's charges that step.
+
+    async def before_model_request(self, ctx: RunContext[AgentDepsT], request_context: Any) -> Any:
+        if _charges_itself():
+            await usage.require_price(request_context.model)
+        return await super().before_model_request(ctx, request_context)
+
     async def after_model_request(
         self, ctx: RunContext[AgentDepsT], *, request_context: Any, response: ModelResponse
     ) -> ModelResponse:
-        """An agent that runs inside a step, such as a tool's, charges that step."""
-        if not in_handler() and in_step():
-            charge(response, ctx.usage)
+        if _charges_itself():
+            usage.charge(response, request_context.model)
         return response
+
+    async def _unit_request_settings(self, ctx: RunContext[AgentDepsT], model: Model) -> Any:
+        """Every step that makes a request asks this first."""
+        await usage.require_price(model)
+        settings = await super()._unit_request_settings(ctx, model)
+        if client_retries_are_off() and all(map(_takes_max_retries, usage.leaves(model))):
+            return {**(settings or {}), "max_retries": 0}
+        return settings
+
+    async def _withdraw_unreturned_response(self, params: Any, response: Any) -> None:
+        """Called when a request fails or is cancelled, with as much as had arrived."""
+        if response is not None:
+            usage.charge(response)
+        await super()._withdraw_unreturned_response(params, response)
 
     @property
     def has_wrap_run_event_stream(self) -> bool:
@@ -191,17 +242,29 @@ class Durability(durable.BaseDurabilityCapability[AgentDepsT]):
 
         async def decide(part: ToolCallPart) -> tuple[str, bool | ToolDenied]:
             args = requests.validated_args.get(part.tool_call_id, part.args_as_dict())
-            asking = partial(ask, self.name, self._approver, part, args)
             if (call := find_call(ctx, part.tool_call_id)) is None:
-                refusal = await asking()
+                _, refusal = await ask(self.name, self._approver, part, args)
             else:
                 if not call.is_step and not call.reached:
                     call.mark(ASKED)
-                refusal = await call.approval(asking)
+                # A gate in front of an MCP tool asks about the arguments that the server will get.
+                assert ctx.tool_manager is not None
+                is_gate = part.tool_call_id in ctx.tool_manager._deferred_inner_args
+                args = args if is_gate or call.validated is None else shown(call.validated)
+                refusal = await call.approval(partial(ask_about, call, args))
+                call.approved = None if is_gate else call.approved
             return part.tool_call_id, True if refusal is None else ToolDenied(refusal)
 
         decisions = await asyncio.gather(*map(decide, requests.approvals))
         return requests.build_results(approvals=dict(decisions))
+
+
+def _charges_itself() -> bool:
+    return not in_handler() and in_step() and not usage.is_tallied()
+
+
+def _takes_max_retries(model: Model) -> bool:
+    return "max_retries" not in model._unsupported_settings()
 
 
 async def _publish(

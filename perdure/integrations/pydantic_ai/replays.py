@@ -16,7 +16,8 @@ from pydantic_ai.toolsets.external import TOOL_SCHEMA_VALIDATOR
 from perdure.integrations.common.retired import Retired
 from perdure.integrations.common.tool_calls import context
 from perdure.integrations.pydantic_ai.calls import PydanticCall, find_call
-from perdure.integrations.pydantic_ai.steps import admit, unpacked
+from perdure.integrations.pydantic_ai.results import restored
+from perdure.integrations.pydantic_ai.steps import admit, counted
 from perdure_actors.public import PerdureError
 
 _KEY = "perdure.retired"
@@ -92,7 +93,8 @@ async def _edited(
 
 
 def _load(ctx: RunContext[Any], record: dict[str, Any]) -> Any:
-    return unwrap_tool_call_result(JSON_CODEC.load(CallToolResult, unpacked(record, ctx)))
+    outcome = JSON_CODEC.load(CallToolResult, counted(record, ctx)["value"])
+    return unwrap_tool_call_result(restored(outcome, record))
 
 
 async def _validate(

@@ -1,10 +1,10 @@
 """pydantic-ai's operations as steps: their names, identities and usage."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
-from contextvars import ContextVar
+from contextlib import ExitStack
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from pydantic_ai import (
@@ -13,24 +13,28 @@ from pydantic_ai import (
     ModelRetry,
     RunContext,
     RunUsage,
+    TextPart,
     UserPromptPart,
 )
 from pydantic_ai import durable_exec as durable
 from pydantic_ai.durable_exec import JSON_CODEC, DurableOperationId
-from pydantic_ai.durable_exec._toolset import CallToolResult, _ToolReturn
+from pydantic_ai.durable_exec._toolset import CallToolResult, _ToolReturn, record_tool_call_result
 from pydantic_ai.exceptions import ToolFailed
 
 from perdure.integrations.common.calls import StepOptions, checked, lent, recorded
+from perdure.integrations.common.mocking import Body, Mockable
 from perdure.integrations.common.tool_calls import NOT_MADE, step_position
+from perdure.integrations.pydantic_ai import results
+from perdure.integrations.pydantic_ai.approvals import ask_about, shown
 from perdure.integrations.pydantic_ai.calls import (
     PydanticCall,
-    ask,
     call_identity,
     find_call,
     model_step_name,
     question,
     tool_step_name,
 )
+from perdure.integrations.pydantic_ai.usage import charge, charge_failure, tallied
 from perdure_actors.public import current_step
 
 METADATA_KEY = "perdure"
@@ -59,7 +63,8 @@ class Backend(durable.JournalCallableOperationBackend[StepOptions]):
         return self._tools if own is None else checked(own, f"The metadata of the tool {name}")
 
     def bind(self, operation: Any) -> durable.BoundDurableOperation[Any, Any, Any]:
-        metered = _Metered(operation.handler, operation.result_codec)
+        is_tool = isinstance(operation.operation_id, durable.ToolsetCallToolId)
+        metered = _Metered(operation.handler, operation.result_codec, is_tool)
         return super().bind(
             replace(operation, handler=metered, cache_identity=metered, result_codec=metered)
         )
@@ -73,16 +78,19 @@ class Backend(durable.JournalCallableOperationBackend[StepOptions]):
         cache_key: tuple[Any, ...],
         config: StepOptions,
     ) -> object:
-        (params,) = cache_key
+        params, metered = cache_key
         ctx = getattr(params, _context_field(params))
         call: dict[str, Any] = {"turn": ctx.run_step} if ctx else {}
         if isinstance(operation_id, durable.ModelRequestId):
             name, call = model_step_name(self._agent), call | _question(params.messages)
+            mocked = partial(metered.mocked_model, operation_id.streaming)
+            body = Mockable(body, {"messages": params.messages}, mocked)
         elif ctx:
             call |= _tool_call(ctx)
         asked_for = find_call(ctx, ctx.tool_call_id) if "args" in call else None
         if isinstance(operation_id, durable.ToolsetCallToolId):
             name = tool_step_name(self._agent, params.name)
+            body = Mockable(body, params.tool_args, metered.mocked_tool)
             if asked_for is not None:
                 asked_for.step = name  # only now is it known for a renamed MCP or dynamic tool
                 await admit(ctx, asked_for)
@@ -93,8 +101,8 @@ class Backend(durable.JournalCallableOperationBackend[StepOptions]):
             and step_position(name, call) is None
         ):
             # A validator that is newer than the call.
-            return JSON_CODEC.dump(CallToolResult, _ToolReturn(result=None))
-        return unpacked(await recorded(name, call, body, config or {}), ctx)
+            return {"value": JSON_CODEC.dump(CallToolResult, _ToolReturn(result=None))}
+        return counted(await recorded(name, call, body, config or {}), ctx)
 
 
 async def admit(ctx: RunContext[Any], call: PydanticCall) -> None:
@@ -103,7 +111,7 @@ async def admit(ctx: RunContext[Any], call: PydanticCall) -> None:
         if not ctx.tool_call_approved:
             raise ApprovalRequired
         # pydantic-ai does not ask twice about one call.
-        if refusal := await ask(call.agent, call.approver, call.part, call.part.args_as_dict()):
+        if refusal := await ask_about(call, shown(call.validated or call.part.args_as_dict())):
             raise ToolFailed(refusal)
     await refuse_again(call)
 
@@ -114,10 +122,10 @@ async def refuse_again(call: PydanticCall) -> None:
     call.reached = True
 
 
-def unpacked(record: dict[str, Any], ctx: RunContext[Any]) -> Any:
+def counted(record: dict[str, Any], ctx: RunContext[Any]) -> dict[str, Any]:
     if "usage" in record:
         ctx.usage.incr(JSON_CODEC.load(RunUsage, record["usage"]))
-    return record["value"]
+    return record
 
 
 def _context_field(params: object) -> str:
@@ -149,28 +157,6 @@ def _tool_call(ctx: RunContext[Any]) -> dict[str, Any]:
 
 
 @dataclass
-class _Meter:
-    """A step's own copy of the agent run's usage, and how much of its growth has been charged."""
-
-    usage: RunUsage
-    charged: RunUsage = field(default_factory=RunUsage)
-
-
-_meter: ContextVar[_Meter | None] = ContextVar("perdure.meter", default=None)
-
-
-def charge(response: ModelResponse, counted_in: RunUsage | None = None) -> None:
-    """Add a response to the running step's usage. `counted_in` is where its agent run adds it."""
-    usage = copy(response.usage)
-    if usage.cost is None:
-        with suppress(LookupError, ValueError):  # a model with no published price
-            usage.cost = response.cost().total_price
-    current_step().usage(usage.input_tokens, usage.output_tokens, float(usage.cost or 0))
-    if (meter := _meter.get()) and meter.usage is counted_in:
-        meter.charged.incr(usage)
-
-
-@dataclass
 class _Metered:
     """An operation whose record also holds what agents that it called added to `ctx.usage`.
 
@@ -179,44 +165,54 @@ class _Metered:
 
     handler: Callable[[Any], Awaitable[Any]]
     codec: durable.ResultCodec[Any]
+    is_tool: bool
 
     def project(self, params: object) -> tuple[object, ...]:
-        return (params,)
+        return params, self
 
     async def __call__(self, params: Any) -> tuple[Any, RunUsage]:
         name = _context_field(params)
         if (ctx := getattr(params, name)) is None:
             return await self.handler(params), RunUsage()
-        before, meter = copy(ctx.usage), _Meter(copy(ctx.usage))
-        _meter.set(meter)
-        with ExitStack() as stack:
-            stack.callback(_charge_the_rest, meter, before)
+        before = copy(ctx.usage)
+        with tallied(before) as tally, ExitStack() as stack:
             deps = ctx.deps
             if hasattr(params, "tool_args"):
                 deps = stack.enter_context(lent(deps, "ctx.deps", _IN_HANDLER))
-            own = replace(ctx, usage=meter.usage, deps=deps)
-            value = await self.handler(replace(params, **{name: own}))
-        if isinstance(response := getattr(value, "response", value), ModelResponse):
-            charge(response)
-        return value, meter.usage - before
+            own = replace(ctx, usage=tally.usage, deps=deps)
+            try:
+                value = await self.handler(replace(params, **{name: own}))
+            except BaseException as error:
+                if hasattr(params, "messages"):
+                    charge_failure(error)
+                raise
+            if isinstance(response := getattr(value, "response", value), ModelResponse):
+                charge(response)
+        return value, tally.usage - before
+
+    async def mocked_tool(self, answer: Body) -> object:
+        return self.dump((await record_tool_call_result(answer()), RunUsage()))
+
+    async def mocked_model(self, streaming: bool, answer: Body) -> object:
+        response = await answer()
+        if not isinstance(response, str | ModelResponse):
+            raise TypeError(f"A model's mock gave {response!r}. Return a str or a ModelResponse.")
+        if isinstance(response, str):
+            response = ModelResponse([TextPart(response)])
+        if streaming and response.text:
+            current_step().stream(response.text)
+        charge(response)
+        return self.dump((response, RunUsage()))
 
     def dump(self, outcome: tuple[Any, RunUsage]) -> object:
         value, usage = outcome
-        record = {"value": self.codec.dump(value)}
+        record = {"value": self.codec.dump(results.as_sent(value) if self.is_tool else value)}
         if usage.has_values() or usage.unmeasured_requests:
             record["usage"] = JSON_CODEC.dump(RunUsage, usage)
-        return record
+        return results.with_exact(record, value) if self.is_tool else record
 
-    def load(self, payload: object) -> Any:
-        return self.codec.load(payload)
-
-
-def _charge_the_rest(meter: _Meter, before: RunUsage) -> None:
-    """What agents without the capability spent is known only from `ctx.usage`."""
-    rest = meter.usage - before - meter.charged
-    amounts = max(rest.input_tokens, 0), max(rest.output_tokens, 0), max(float(rest.cost or 0), 0)
-    if any(amounts):
-        current_step().usage(*amounts)
+    def load(self, payload: Any) -> Any:
+        return results.restored(self.codec.load(payload["value"]), payload)
 
 
 class _Passed:

@@ -1,0 +1,100 @@
+"""Lets a run have models and toolsets that its agent was not constructed with.
+
+pydantic-ai refuses them for engines whose steps run in another process. A step here runs in its
+handler's process, and can be given any object.
+"""
+
+import copy
+import itertools
+from typing import Any
+from weakref import WeakValueDictionary
+
+from pydantic_ai import UserError
+from pydantic_ai import durable_exec as durable
+from pydantic_ai.durable_exec._utils import DurableModel
+from pydantic_ai.models import Model
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.tools import AgentDepsT
+from pydantic_ai.toolsets import AbstractToolset, DynamicToolset, FunctionToolset
+
+_Toolset = AbstractToolset[Any]
+
+
+class InProcessCapability(durable.BaseDurabilityCapability[AgentDepsT]):
+    """Takes the place of the base class's registers of models and toolsets."""
+
+    _met: WeakValueDictionary[str, Model]
+
+    def _bind_models(self, agent: Any) -> None:
+        self._met = WeakValueDictionary()
+        if agent.model is None:
+            self._default_model_id, self._models_by_id = None, dict(self._extra_models)
+        else:
+            super()._bind_models(agent)
+
+    def _find_model_id(self, model: Model) -> str | None:
+        is_known, model_id = self._registered_model_id(model)
+        if is_known:
+            return model_id
+        if _has_durable_layer(model):
+            return super()._find_model_id(model)
+        self._met[_key(model)] = model
+        return _key(model)
+
+    def _registered_model_id(self, model: Model) -> tuple[bool, str | None]:
+        if self._met.get(_key(model)) is model:
+            return True, _key(model)
+        return super()._registered_model_id(model)
+
+    async def _resolve_model_for_request(self, model_id: str | None, run_context: Any) -> Model:
+        if (model := self._met.get(model_id or "")) is not None:
+            return model
+        return await super()._resolve_model_for_request(model_id, run_context)
+
+    def _wrap_and_register_leaf(self, ts: _Toolset) -> _Toolset:
+        if ts._explicit_id is None:
+            if not _is_mcp(ts):
+                return ts  # each run wraps it
+            ids = (f"{self.name}-mcp-{number}" for number in itertools.count(1))
+            ts.id = next(id for id in ids if id not in self._toolsets_by_id)  # type: ignore[misc]
+        return super()._wrap_and_register_leaf(ts)
+
+    def get_wrapper_toolset(self, toolset: _Toolset) -> _Toolset | None:
+        numbers = itertools.count(1)
+
+        def as_steps(leaf: _Toolset) -> _Toolset:
+            known = self._toolsets_by_id.get(leaf._explicit_id or "")
+            if known is not None and known.wrapped is leaf:
+                return known
+            if not self.in_durable_context:
+                return leaf
+            if leaf._explicit_id is None and not isinstance(leaf, FunctionToolset):
+                leaf = _with_id(leaf, f"toolset-{next(numbers)}")
+            return self._wrap_leaf_toolset(leaf) or leaf
+
+        return toolset.visit_and_replace(as_steps)
+
+
+def _with_id(leaf: _Toolset, id: str) -> _Toolset:
+    """The id names the step that lists its tools."""
+    if _is_mcp(leaf):
+        raise UserError("An MCP toolset that is given to one run needs an id, to name its steps.")
+    if isinstance(leaf, DynamicToolset):
+        leaf = copy.copy(leaf)
+        leaf._id = id
+    return leaf
+
+
+def _is_mcp(toolset: _Toolset) -> bool:
+    """By name, as the class needs a package that may not be installed."""
+    return any(kind.__name__ == "MCPToolset" for kind in type(toolset).__mro__)
+
+
+def _key(model: Model) -> str:
+    return f"instance-{id(model)}"
+
+
+def _has_durable_layer(model: Model) -> bool:
+    return isinstance(model, DurableModel) or (
+        isinstance(model, WrapperModel) and _has_durable_layer(model.wrapped)
+    )
