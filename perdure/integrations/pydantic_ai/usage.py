@@ -10,9 +10,10 @@ from typing import Any
 
 import wrapt
 from pydantic_ai import Agent, ModelResponse, RequestUsage, RunContext, RunUsage
+from pydantic_ai._model_request_attempts import carried_attempts
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models import Model
-from pydantic_ai.models.fallback import FallbackModel, carried_attempts  # type: ignore[attr-defined]
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
 from perdure.integrations.common.pricing import Meter
