@@ -16,6 +16,7 @@ from perdure.approvals.types import (
     ScopeRefused,
 )
 from perdure.integrations.common.pricing import NoPrice, set_price
+from perdure.integrations.http.recording import record_http
 from perdure.projects import Project
 from perdure.projects.erasing import Erased
 from perdure_actors.public import *  # noqa: F403
@@ -37,6 +38,7 @@ __all__ = [
     "Todo",
     "View",
     "plan",
+    "record_http",
     "require_approval",
     "set_price",
 ]

@@ -57,11 +57,13 @@ async def _all(rounds: int) -> list[Figure]:
         for name, make in makers.items():
             for length in HISTORIES:
                 what = f"{name}, a history of {length} messages"
-                figures += await _compare(App(connected.name), what, make(length), rounds)
+                figures += await compare(App(connected.name), what, make(length), rounds)
     return figures
 
 
-async def _compare(app: App, what: str, ask: Ask, rounds: int) -> list[Figure]:
+async def compare(
+    app: App, what: str, ask: Ask, rounds: int, how: str = "the adapter"
+) -> list[Figure]:
     async def converse(durable: bool) -> None:
         for _ in range(REQUESTS):
             await ask(durable)
@@ -77,7 +79,7 @@ async def _compare(app: App, what: str, ask: Ask, rounds: int) -> list[Figure]:
     added = statistics.median(durable - bare for bare, durable in pairs)
     return [
         Figure(f"{what}: CPU a request, with no adapter", bare, "ms"),
-        Figure(f"{what}: CPU that the adapter and its step add (median of {rounds})", added, "ms"),
+        Figure(f"{what}: CPU that {how} and its step add (median of {rounds})", added, "ms"),
         Figure(f"{what}: stored for a {len(TEXT)}-byte answer", stored / REQUESTS, "bytes"),
     ]
 

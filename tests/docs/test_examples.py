@@ -7,6 +7,7 @@ import pytest
 
 from tests.docs.pages import BLOCKS, ROOT, name_of, of_kind
 from tests.docs.shell import Shell
+from tests.support.http_endpoint import Endpoint
 
 ARCHIVE = """
 import asyncio
@@ -42,7 +43,7 @@ def programs(page):
     return [block for block in of_kind("program") if block.page == ROOT / page]
 
 
-OWN_TESTS = programs("README.md")[:1] + programs("docs/backups.md")[:1]
+OWN_TESTS = programs("README.md")[:1] + programs("docs/backups.md")[:1] + programs("docs/http.md")
 # Each starts an interpreter and a server, so `make test` has time only for those that show output.
 PROGRAMS = [
     pytest.param(block, marks=() if block.output else pytest.mark.slow)
@@ -55,6 +56,15 @@ PROGRAMS = [
 def test_a_program_runs_and_prints_what_is_shown(block, shell):
     output = shell.python(block.text)
     assert block.output in (None, output)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("block", programs("docs/http.md"), ids=str)
+def test_a_recipe_for_a_client_prints_what_is_shown(block, shell):
+    with Endpoint() as endpoint:
+        for provider in ("OPENAI", "ANTHROPIC"):
+            shell.env |= {f"{provider}_BASE_URL": endpoint.url, f"{provider}_API_KEY": "unused"}
+        assert shell.python(block.text) == block.output
 
 
 def test_the_first_example_remembers_its_last_run(shell):

@@ -18,6 +18,8 @@ from perdure_actors.public import NotDurable
 
 #: The ids of the OpenAI agents whose calls the DurableRunner around this code records.
 recorded_agents: ContextVar[dict[int, Any] | None] = ContextVar("perdure.agents", default=None)
+#: The `record_http` block around this code, in which an agent needs no adapter.
+http_recording: ContextVar[Any] = ContextVar("perdure.http", default=None)
 
 
 @cache
@@ -70,11 +72,13 @@ def _guard(owner: type, method: str, is_adapted: Callable[..., bool], fix: str) 
         if (
             in_handler()
             and handler_context("An agent").rules_version > 1
+            and http_recording.get() is None
             and not is_adapted(instance, *args, **kwargs)
         ):
             raise NotDurable(
                 "A handler ran an agent without perdure's adapter, so its model and tools would "
-                f"run again on every replay. {fix}. Or run the agent inside a @step."
+                f"run again on every replay. {fix}. Or run the agent inside a @step, or, if its "
+                "tools are steps of your own, inside `with record_http():`."
             )
         return start(*args, **kwargs)
 

@@ -93,7 +93,8 @@ def unguarded() -> Iterator[None]:
 def refusal(what: str) -> NotDurable:
     return _logged(
         f"A handler tried to {what}, which replay could not repeat. Move that code into a "
-        "function marked @step, and await it. An agent framework needs perdure's adapter for it."
+        "function marked @step, and await it. An agent framework needs perdure's adapter for it. "
+        "An async httpx client, such as openai's or anthropic's, works in `with record_http():`."
     )
 
 

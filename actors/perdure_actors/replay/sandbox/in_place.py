@@ -1,5 +1,6 @@
 """Lets a handler call, where it stands, library functions that would be handed to a thread."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
@@ -9,6 +10,8 @@ from typing import Any
 from perdure_actors.replay.sandbox import blocking
 from perdure_streams.errors import ConfigError
 
+#: A library hands every function to the executor inside one of these, which says nothing of it.
+_WRAPPERS = ("langchain_core.runnables.config.run_in_executor.<locals>.wrapper",)
 #: Whether the guards stay on, by the full name of each function that may run in place.
 _named: ContextVar[Mapping[str, bool] | None] = ContextVar("perdure.in_place", default=None)
 
@@ -37,8 +40,19 @@ def permitted(function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[
     call, context = partial(function, *args), copy_context()
     while isinstance(owner := getattr(call.func, "__self__", None), Context) and call.args:
         call, context = partial(call.args[0], *call.args[1:], **call.keywords), owner
-    module, name = (getattr(call.func, part, "") for part in ("__module__", "__qualname__"))
-    guarded = (_named.get() or {}).get(f"{module}.{name}")
+    named = _named.get() or {}
+    guarded = next((named[name] for name in _names(call.func) if name in named), None)
     if guarded is None:
         raise blocking.refusal("run code in a thread")
     return partial(context.run, call if guarded else blocking.unguarded()(call))
+
+
+def _names(function: Any) -> Iterator[str]:
+    """Its own, and that of the `func` that it closes over, if it is a known wrapper."""
+    yield (name := _name(function))
+    if name in _WRAPPERS:
+        yield _name(inspect.getclosurevars(function).nonlocals.get("func"))
+
+
+def _name(function: object) -> str:
+    return f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', '')}"

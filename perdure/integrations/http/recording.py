@@ -1,0 +1,156 @@
+"""`record_http`, and what a handler does with each request inside it."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from perdure.integrations.common.calls import StepOptions, checked, recorded
+from perdure.integrations.common.unadapted import http_recording
+from perdure.integrations.http import clients, replies
+from perdure.integrations.http.attempts import Sender, for_requests
+from perdure.integrations.http.credentials import MASK, chain
+from perdure.integrations.http.replies import RequestFailed
+from perdure.integrations.http.requests import Outgoing
+from perdure_actors.lowlevel import handler_context, in_handler, run_in_place
+from perdure_actors.public import ConfigError, NotDurable, OutcomeUnknown, PerdureError, Retry
+from perdure_supervisor import Limit
+
+STEP = "http"
+#: Clients ask these in a thread at their first request, for a header. They may start `uname`.
+_PLATFORM = [f"{name}._base_client.get_platform" for name in ("openai", "anthropic", "groq")]
+#: These only turn a reply into a framework's own types.
+_PARSERS = [
+    "langchain_core.language_models.chat_models.generate_from_stream",
+    "langchain_openai.chat_models.base.BaseChatOpenAI._create_chat_result",
+    "langchain_openai.chat_models.base.ChatOpenAI._create_chat_result",
+    "langchain_openai.chat_models.azure.AzureChatOpenAI._create_chat_result",
+]
+
+
+@contextmanager
+def record_http(
+    *,
+    retry: Retry | None = None,
+    timeout: float | timedelta | None = None,
+    at_most_once: bool = False,
+    limit: Limit | None = None,
+    identity: Callable[[Any], object] | None = None,
+    stream: bool = False,
+) -> Iterator[None]:
+    """In this block of a handler, each request of an async httpx or httpx2 client is a step.
+
+    The first four options are those of `@step`. `identity` is a function of the request, which
+    tells it from others in place of its address and body. With `stream`, the text of replies goes
+    to the run's events as it arrives. Outside a handler this does nothing.
+    """
+    options = StepOptions(retry=retry, timeout=timeout, at_most_once=at_most_once, limit=limit)
+    checked(options, "record_http")
+    if identity is not None and not callable(identity):
+        raise ConfigError(f"record_http has identity={identity!r}. Give a function of a request.")
+    if not in_handler():
+        yield
+        return
+    clients.install()
+    options["retry"] = retry and for_requests(retry)
+    recording = Recording(options, retry, identity, stream)
+    token = http_recording.set(recording)
+    try:
+        with run_in_place(*_PLATFORM, guarded=False), run_in_place(*_PARSERS):
+            yield
+    except Exception as error:
+        for each in list(chain(error)):
+            replies.blame(each)
+        # Some clients turn any error into a connection error of their own.
+        cause = error.__cause__
+        if cause in recording.refusals.values() and hasattr(error, "request"):
+            raise cause from cause.__cause__  # type: ignore[union-attr,misc]
+        raise
+    finally:
+        http_recording.reset(token)
+
+
+@dataclass
+class Recording:
+    """One `record_http` block."""
+
+    options: StepOptions
+    retry: Retry | None
+    identity: Callable[[Any], object] | None
+    publish: bool
+    #: perdure's own errors, by the identity of the request that got each.
+    refusals: dict[tuple[str, ...], BaseException] = field(default_factory=dict)
+    #: The credentials in the queries so far, by origin and name.
+    _keys: dict[tuple[str, str], str] = field(default_factory=dict)
+
+    async def send(
+        self,
+        library: Any,
+        client: Any,
+        request: Any,
+        send: Callable[[Any], Awaitable[Any]],
+        stream: bool,
+    ) -> Any:
+        vault, usage = handler_context("record_http").vault, clients.usage_of(client)
+        await request.aread()
+        outgoing = self._unmasked(Outgoing(library, request))
+        sender = Sender(outgoing, send, self.retry, self.publish, stream, vault.payload_limit)
+        failure = None
+        try:
+            reply = await self._call(outgoing.identity(vault, self.identity), sender)
+        except RequestFailed as error:
+            reply, failure = error.reply, error
+            if reply is None:  # its headers alone were too large for a stored error
+                raise library.ReadError(str(error), request=outgoing.public) from error
+        except library.RequestError as error:
+            error.request = outgoing.public
+            raise
+        usage.cookies.update(reply.get("cookies", ()))
+        response = replies.rebuilt(outgoing, client, reply, failure)
+        if not stream or "raised" in reply:
+            await response.aread()
+        if "raised" in reply:
+            raised = library.HTTPStatusError(
+                reply["raised"], request=response.request, response=response
+            )
+            replies.blame(raised)
+            raise raised
+        return response
+
+    async def _call(self, identity: dict[str, str], sender: Sender) -> Any:
+        key = tuple(identity.values())
+        # A client's own retries must not get past a refusal, or repeat an at-most-once request.
+        if (refusal := self.refusals.get(key)) is not None:
+            attempt = sender.outgoing.request.headers.get("x-stainless-retry-count", "0")
+            if isinstance(refusal, OutcomeUnknown) or attempt != "0":
+                raise refusal
+            del self.refusals[key]
+        try:
+            return await recorded(STEP, identity, sender.attempt, self.options)
+        except PerdureError as error:
+            self.refusals[key] = error
+            raise
+
+    def _unmasked(self, outgoing: Outgoing) -> Outgoing:
+        """A request to `response.url`, or to a redirect's address, gets its key back."""
+        request, url = outgoing.request, outgoing.request.url
+        for place, value in outgoing.credentials.items():
+            if place.endswith(" quoted"):
+                continue
+            if value != MASK:
+                self._keys[outgoing.origin, place] = value
+            elif place.startswith("query") and (outgoing.origin, place) in self._keys:
+                name = place.partition(" ")[2]
+                url = url.copy_set_param(name, self._keys[outgoing.origin, place])
+            else:
+                raise NotDurable(
+                    f"The {place} of {outgoing.line} comes from an earlier reply, in which it was "
+                    "masked because credentials are not stored. Get it in the client's auth flow, "
+                    "or make both requests in one @step."
+                )
+        if url is request.url:
+            return outgoing
+        request = outgoing.copy()
+        request.url = url
+        return Outgoing(outgoing.library, request)
