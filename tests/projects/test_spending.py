@@ -14,6 +14,7 @@ from perdure import (
     Retry,
     RunCancelled,
     RunNotFound,
+    Supervisor,
     current_step,
     step,
     testing,
@@ -176,6 +177,27 @@ async def test_a_handler_sets_and_tops_up_once_whatever_crashes(app):
     async with testing.env(app) as t:
         await t.crash(during=spend)
         assert await billing() == 12
+
+
+@pytest.mark.parametrize("supervised", [True, False])
+async def test_one_resume_revives_all_the_children_that_a_budget_failed(app, agent, supervised):
+    @app.task
+    async def parent() -> list[int]:
+        if not supervised:
+            return await asyncio.gather(*(agent(3) for _ in range(3)))
+        async with Supervisor() as supervisor:
+            children = [await supervisor.spawn(agent, 3) for _ in range(3)]
+        return [await child.result() for child in reversed(children)]
+
+    async with testing.env(app) as t:
+        run = await parent.options(budget=Budget(tokens=10)).spawn()
+        await t.settle()
+        with pytest.raises(BudgetExceeded):
+            await run.result()
+        await run.top_up(tokens=1000)
+        await run.resume()
+        assert await run.result() == [3, 3, 3]
+        assert (await run.status()).usage.tokens == 90
 
 
 async def test_a_tree_goes_on_after_its_budget_is_topped_up(app, agent):

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from perdure_actors.errors import NonRetryable
 from perdure_actors.replay.call import Call
-from perdure_actors.replay.journal import SIGNAL, Journal
+from perdure_actors.replay.journal import CALL, SIGNAL, WATCH, Journal
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.constants import PHASE_DONE, PHASE_FAILED
 
@@ -43,14 +44,29 @@ class Unwinding:
     ) -> tuple[list[str], bool]:
         """The keys to void if the run is resumed, and whether it ran steps while unwinding."""
         causes = self._causes(error) if error is not None else []
+        refused = isinstance(error, NonRetryable) and any(key for _, key in causes)
+        if error is not None and refused:
+            causes += self._alike(error, calls)
         if self._cancelled_at is not None:
             causes.append((self._cancelled_at, None))
         cut = min((position for position, _ in causes), default=len(calls))
         void = [key for _, key in causes if key is not None]
         if error is not None and not void:
             void += _last_failures(calls, journal)
+        if refused:  # the children that it still awaits may be refused too, unseen
+            void += (call.key for call in calls if _awaits_a_run(call, journal))
         void += (call.key for call in calls if _is_aftermath(call, cut, journal))
         return void, any(call.acts for call in calls[cut:])
+
+    def _alike(self, error: BaseException, calls: list[Call]) -> Iterator[tuple[int, str | None]]:
+        """Other refusals of its type that the handler has not acted on.
+
+        One spent budget fails all of a supervisor's children, and only one error ends the run.
+        """
+        acted = max((call.index for call in calls if call.acts), default=-1)
+        for other, position, key in self._blame.values():
+            if key and other is not error and type(other) is type(error) and position > acted:
+                yield position, key
 
     def _causes(self, error: BaseException) -> list[tuple[int, str | None]]:
         # An error that was being handled is the cause only if nothing nearer is.
@@ -89,6 +105,12 @@ def _last_failures(calls: list[Call], journal: Journal) -> Iterator[str]:
             ):
                 return
             yield call.key
+
+
+def _awaits_a_run(call: Call, journal: Journal) -> bool:
+    issue = journal.issued.get(call.key)
+    asks = isinstance(issue, kinds.Ask) and issue.verb in (CALL, WATCH)
+    return asks and call.key not in journal.outcomes
 
 
 def _is_aftermath(call: Call, cut: int, journal: Journal) -> bool:
