@@ -37,6 +37,7 @@ from perdure_actors.model.hooks import Attempt, Middleware, RunInfo
 from perdure_actors.model.options import Budget, Retry
 from perdure_actors.model.status import Event, Phase, PlanItem, Status, Usage
 from perdure_actors.replay.sandbox.blocking import unguarded
+from perdure_streams.codec.storables import storable
 from perdure_streams.errors import (
     ConfigError,
     HistoryTrimmed,
@@ -98,6 +99,7 @@ __all__ = [
     "patched",
     "rng",
     "step",
+    "storable",
     "tag",
     "take_messages",
     "unguarded",

@@ -259,7 +259,9 @@ class ItemsField:
         self._blocks: list[_Block] = []
         self._own = value
         # If the annotation has changed, what is stored may have another shape: it is written anew.
-        self._stored = {type(plain), type(value)} == {layout.container} and len(plain) == len(value)
+        self._stored = (
+            layout.is_itemwise(plain) and type(value) is type(plain) and len(plain) == len(value)
+        )
         if self._stored:
             keyed = layout.container is dict
             pairs = [c.items() if keyed else zip(repeat(None), c) for c in (value, plain)]

@@ -1,6 +1,7 @@
 """What is worked out once for an actor's class: how each of its fields is stored."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Any, get_args, get_origin
@@ -10,6 +11,8 @@ from pydantic.fields import FieldInfo
 
 from perdure_actors.state.tracked import TrackedDict
 from perdure_streams.codec.codec import Codec, codec_for
+from perdure_streams.codec.coercion import lossless
+from perdure_streams.codec.described import is_described
 from perdure_streams.codec.schemas import rebuilds
 from perdure_streams.errors import ConfigError, Unstorable
 
@@ -29,18 +32,32 @@ class Layout:
     #: Whether it is a `TrackedDict`, which needs no codec.
     tracked: bool = False
 
+    def is_itemwise(self, plain: Any) -> bool:
+        """Whether this stored value has the field's items. The annotation may have changed."""
+        return type(plain) is self.container and not (type(plain) is dict and is_described(plain))
+
+    def revived(self, plain: Any) -> Any:
+        """The stored value, or a copy of it in which the described objects are built."""
+        keyed = self.container is dict and type(plain) is dict
+        if is_described(plain) or (keyed and is_described(list(plain.values()))):
+            codec = self.codec if self.is_itemwise(plain) else codec_for(Any)
+            return (codec if self.container else self.codec).revive(plain, self.what)
+        return plain
+
     def was_filled_in(self, value: Any, plain: Any) -> bool:
         """Whether loading `plain` as `value` added defaults that the next load might not."""
         if not self.codec.invents:
             return False
-        itemwise = self.container is type(plain)
+        itemwise = self.is_itemwise(plain)
         if not itemwise:
             value, plain = [value], [plain]
         elif self.keys:
             value, plain = value.values(), plain.values()
         try:
             pairs = zip(value, plain, strict=False)
-            return any(self.codec.dump(item, self.what) != stored for item, stored in pairs)
+            return any(
+                self.codec.round_trip(item, self.what)[0] != stored for item, stored in pairs
+            )
         except Unstorable:  # the value is refused when a handler next changes it, and not on load
             return False
 
@@ -54,6 +71,7 @@ class StateLayout:
     has_rules: bool
     #: Whether loading makes every container anew, and so needs no copy of what is stored.
     rebuilds: bool
+    validate: Callable[..., Any]
 
 
 @lru_cache(maxsize=1024)
@@ -66,7 +84,8 @@ def layout_of(cls: type[BaseModel]) -> StateLayout:
             "Define or import the type at the top level of the module."
         ) from error
     fields = {name: _layout(cls, name, field) for name, field in cls.model_fields.items()}
-    return StateLayout(fields, _has_rules(cls), rebuilds(cls.__pydantic_core_schema__))
+    schema, validator = lossless(cls.__pydantic_core_schema__, cls.__pydantic_validator__)
+    return StateLayout(fields, _has_rules(cls), rebuilds(schema), validator.validate_python)
 
 
 def _has_rules(cls: type[BaseModel]) -> bool:

@@ -8,7 +8,6 @@ Going by identity also tells 1 from True, and never reads the text of a long str
 import ctypes
 import gc
 from collections.abc import Iterable
-from dataclasses import is_dataclass
 from enum import Enum
 from itertools import chain
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 from pydantic import AnyUrl, BaseModel
 
 from perdure_streams.codec.packing import ATOMS
+from perdure_streams.codec.records import is_record, shape_of
 
 _WORD = tuple.__itemsize__
 _HEADER = tuple.__basicsize__
@@ -83,11 +83,11 @@ class Watch:
                 self._collect_model(value)
             elif isinstance(value, tuple | frozenset):
                 self._collect(value)
-            elif is_dataclass(kind):
+            elif is_record(kind):
                 # Python makes __dict__ when it is first read, which changes the object's referents.
                 self._collect([getattr(value, "__dict__", None)])
                 self._found.append(value)
-                self._collect([getattr(value, name, None) for name in _slot_fields(value)])
+                self._collect([getattr(value, name, None) for name in shape_of(kind).slots])
             elif not isinstance(value, _IMMUTABLE):
                 self._opaque = True
 
@@ -101,7 +101,3 @@ class Watch:
             self._sized.append(given)
         if model.__pydantic_extra__ is not None or model.__pydantic_private__ is not None:
             self._collect((model.__pydantic_extra__, model.__pydantic_private__))
-
-
-def _slot_fields(value: Any) -> set[str]:
-    return set(value.__dataclass_fields__) - set(getattr(value, "__dict__", ()))

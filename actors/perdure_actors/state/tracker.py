@@ -32,6 +32,8 @@ def load_state(cls: type[M], stored: dict[str, Any]) -> M:
         )
     try:
         return _validate(cls, stored)
+    except Unreadable:
+        raise
     except Exception as error:
         raise Unreadable(
             f"The stored state of {cls.__name__} does not fit it ({explain(error)}). {_MIGRATE}"
@@ -39,8 +41,11 @@ def load_state(cls: type[M], stored: dict[str, Any]) -> M:
 
 
 def _validate(cls: type[M], stored: dict[str, Any]) -> M:
-    plain = stored if layout_of(cls).rebuilds else clone(stored)
-    return cls.model_validate(plain, strict=False, by_alias=False, by_name=True)
+    layout = layout_of(cls)
+    plain = stored if layout.rebuilds else clone(stored)
+    plain = {name: layout.fields[name].revived(item) for name, item in plain.items()}
+    instance: M = layout.validate(plain, strict=False, by_alias=False, by_name=True)
+    return instance
 
 
 class Tracker(Generic[M]):

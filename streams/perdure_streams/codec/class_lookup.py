@@ -4,14 +4,13 @@ perdure's own classes are all stored with the module `perdure`, so they can move
 renamed keeps its stored name by setting `__stored_name__` in its body.
 """
 
-import dataclasses
 import sys
 from collections.abc import Iterator
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
-from pydantic import BaseModel
+from perdure_streams.codec.records import is_record
 
 _SCRIPTS = ("__main__", "__mp_main__")
 _OWN_PACKAGES = ("perdure", "perdure_streams", "perdure_actors", "perdure_supervisor")
@@ -33,10 +32,6 @@ def module_of(cls: Any) -> str:
     if spec := getattr(script, "__spec__", None):
         return str(spec.name)
     return PurePath(getattr(script, "__file__", None) or "__main__").stem
-
-
-def is_record(cls: type) -> bool:
-    return issubclass(cls, BaseModel) or dataclasses.is_dataclass(cls)
 
 
 def _is_own(module: str) -> bool:

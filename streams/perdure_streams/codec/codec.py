@@ -3,27 +3,44 @@
 A value is taken apart, loaded again at once and compared with the original. So whatever a model's
 validators, aliases or unions do, it either comes back as it was or is refused before it is written.
 Where the value's types alone prove as much, a copier from `fastpath` skips that trial.
+
+There are three forms, of which the first that passes is stored: the value's bare fields, what its
+own serializers write, and the form in `described`, which names each class. That order decides the
+digests of calls, so it is part of the stored format.
 """
 
-import dataclasses
 import inspect
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from enum import Enum
 from functools import cached_property, lru_cache
 from types import CoroutineType
-from typing import Any, get_origin
+from typing import Any, NewType, get_origin
 
-from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import (
+    ConfigDict,
+    PydanticSchemaGenerationError,
+    PydanticUserError,
+    TypeAdapter,
+    ValidationError,
+)
 from pydantic_core import to_json
 
 from perdure_streams.codec.class_lookup import find_class, module_of
+from perdure_streams.codec.coercion import DroppedKeys, check_keys, lossless
 from perdure_streams.codec.compare import Difference, difference, is_missing
+from perdure_streams.codec.described import Describer, Misfit, Reviver, is_described
 from perdure_streams.codec.expansion import check_expansion
 from perdure_streams.codec.fastpath import Copier, copier
 from perdure_streams.codec.flatten import SAFE, Flattener, NotData, TypedFlattener, clone
-from perdure_streams.codec.schemas import invents, rebuilds, unchanged_types
+from perdure_streams.codec.records import MissingField, has_loose_attributes
+from perdure_streams.codec.schemas import (
+    classes_in,
+    invents,
+    outer_classes,
+    rebuilds,
+    unchanged_types,
+)
+from perdure_streams.codec.type_names import UnknownClass
 from perdure_streams.errors import ConfigError, Unreadable, Unstorable
 from perdure_streams.protocol.limits import PAYLOAD_BYTES, STATE_BYTES
 
@@ -31,7 +48,6 @@ _PLAIN = Flattener()
 _FULL = TypedFlattener(lean=False)
 _LEAN = TypedFlattener(lean=True)
 _ANYTHING = (Any, object, inspect.Parameter.empty)
-_NEED_ANNOTATION = (BaseModel, Enum, dict, list, tuple, deque)
 # Pydantic's other messages are made of the schema alone; these may quote the input.
 _QUOTING = ("value_error", "assertion_error", "union_tag_invalid", "_parsing", "timezone_offset")
 
@@ -51,9 +67,10 @@ class Codec:
     ) -> None:
         self._untyped = any(annotation is anything for anything in _ANYTHING)
         self._adapter = _adapt(Any if self._untyped else annotation, config or {}, names)
-        self._validate = self._adapter.validator.validate_python
+        schema, self._validator = lossless(self._adapter.core_schema, self._adapter.validator)
+        self._schema, self._validate = schema, self._validator.validate_python
         self._name = inspect.formatannotation(annotation)
-        schema = self._adapter.core_schema
+        self._classes = classes_in(schema)
         self._rebuilds = rebuilds(schema)
         # Pydantic's settings can change any value without showing in the schema, so a codec
         # that has some cannot go by types alone.
@@ -90,20 +107,57 @@ class Codec:
             return value
         if not checked:
             check_expansion(value, what)
+        if not lean and has_loose_attributes(value):
+            with suppress(Unstorable):
+                return self._described(value, what, _FULL)
         return self._dump(value, what, _LEAN if lean else _FULL)
 
     def dump_items(self, items: list[Any]) -> list[Any] | None:
         """The lean plain form of a slice of a list, or None if the list must be dumped whole."""
-        try:
-            plain: list[Any] = self._dump(items, "", _LEAN, serialize=False)
-        except Unstorable:
-            return None
+        with suppress(Unstorable):
+            return list(self._bare(items, "", _LEAN))
+        plain = []
+        for item in items:
+            try:
+                plain += self._bare([item], "", _LEAN)
+            except Unstorable:
+                try:
+                    plain += self._dump([item], "", _LEAN)
+                except Unstorable:
+                    return None
+                if not is_described(plain[-1]):  # serializers are tried on the whole list first
+                    return None
         return plain
 
     def load(self, plain: Any, what: str) -> Any:
-        if type(plain) in self.direct or self._untyped:
+        if type(plain) in self.direct:
             return plain
-        return self._load(plain, what)
+        if is_described(plain):
+            plain = self.revive(plain, what)
+        return plain if self._untyped else self._load(plain, what)
+
+    def revive(self, plain: Any, what: str) -> Any:
+        """A copy of `plain` with its described objects built, and the rest not yet validated."""
+        try:
+            return self._reviver.revive(plain)
+        except UnknownClass as error:
+            problem = (
+                f"it holds a {error}, which this process does not know. Import that class where "
+                "the app is defined, and call storable() for it if the writer did."
+            )
+        except Misfit as error:
+            problem = (
+                f"it holds a {error}, which does not fit {self._name}. "
+                "Change the annotation so that it also accepts the stored value."
+            )
+        except MissingField as error:
+            problem = f"it was stored without {error}. Give that field a default."
+        except Exception as error:
+            problem = (
+                f"building an object in it raised {type(error).__qualname__}. Make its class, or "
+                "its storable() load, accept the stored value."
+            )
+        raise Unreadable(f"Cannot read {what}: {problem}")
 
     def load_copy(self, plain: Any, what: str) -> Any:
         """A value that shares nothing mutable with `plain`."""
@@ -119,18 +173,26 @@ class Codec:
     def coerce(self, value: Any, *, from_json: bool = False) -> Any:
         """Pydantic's validation of a caller's input. It raises whatever the validators raise."""
         if from_json:
-            return self._adapter.validate_json(to_json(value, inf_nan_mode="constants"))
-        return value if self._untyped else self._validate(value)
+            valid = self._validator.validate_json(to_json(value, inf_nan_mode="constants"))
+        else:
+            valid = value if self._untyped else self._validate(value)
+        if self._classes and valid is not value and not _plainly_equal(value, valid):
+            check_keys(value, valid)
+        return valid
 
     @cached_property
     def invents(self) -> bool:
         """Whether two loads of one plain value may differ."""
-        return invents(self._adapter.core_schema)
+        return invents(self._schema)
 
     @cached_property
     def _copiers(self) -> dict[TypedFlattener, Copier | None]:
-        schema = self._adapter.core_schema
+        schema = self._schema
         return {each: copier(schema, each) if self._by_types else None for each in (_LEAN, _FULL)}
+
+    @cached_property
+    def _reviver(self) -> Reviver:
+        return Reviver(self._classes, outer_classes(self._schema), _deserialize)
 
     def _load(self, plain: Any, what: str) -> Any:
         try:
@@ -141,25 +203,36 @@ class Codec:
                 "Change the annotation so that it also accepts the stored value."
             ) from None
 
-    def _dump(
-        self, value: Any, what: str, flattener: TypedFlattener, serialize: bool = True
-    ) -> Any:
+    def _dump(self, value: Any, what: str, flattener: TypedFlattener) -> Any:
+        try:
+            return self._by_annotation(value, what, flattener)
+        except Unstorable:
+            pass
+        if self.itemwise and type(value) is list and len(value) > 1:
+            with suppress(Unstorable):  # the whole list then gives the error its place
+                return [self._dump([item], what, flattener)[0] for item in value]
+        return self._described(value, what, flattener)
+
+    def _by_annotation(self, value: Any, what: str, flattener: TypedFlattener) -> Any:
+        try:
+            return self._bare(value, what, flattener)
+        except Unstorable as refusal:
+            if not self._untyped:  # some types load only from what their own serializer writes
+                with suppress(Exception):
+                    written = self._serialized(value)
+                    check_expansion(written, what, STATE_BYTES)
+                    return self._tried(value, _flatten(_FULL.flatten, written, what), what)
+            raise refusal from None
+
+    def _bare(self, value: Any, what: str, flattener: TypedFlattener) -> Any:
         if self._untyped:
-            return _flatten(_PLAIN, value, what)
+            return _flatten(_PLAIN.flatten, value, what)
         if copy := self._copiers[flattener]:
             try:
                 return copy(value)
             except Exception:
                 pass  # the full round trip below accepts the value, or explains why not
-        try:
-            return self._tried(value, _flatten(flattener, value, what), what)
-        except Unstorable as refusal:
-            if serialize:  # some types load only from what their own serializer writes
-                with suppress(Exception):
-                    return self._tried(
-                        value, flatten(self._serialized(value), what, STATE_BYTES), what
-                    )
-            raise refusal from None
+        return self._tried(value, _flatten(flattener.flatten, value, what), what)
 
     def _serialized(self, value: Any) -> Any:
         return self._adapter.dump_python(value, round_trip=True, by_alias=False, warnings=False)
@@ -170,16 +243,42 @@ class Codec:
             given = plain if self._rebuilds else clone(plain)
             back = self._validate(given, strict=False, by_alias=False, by_name=True)
             found = difference(value, back)
-        except (RecursionError, Unstorable):
-            raise _too_deep(what) from None
         except Exception as error:
-            raise Unstorable(
-                f"Cannot store {what}: this {type(value).__qualname__} does not fit {self._name} "
-                f"({explain(error)}). Correct the value or the annotation."
-            ) from None
+            raise self._refusal(value, what, error) from None
         if found:
             raise changed(what, found)
         return plain
+
+    def _described(self, value: Any, what: str, flattener: TypedFlattener) -> Any:
+        """Validation leaves a model as it is, so here it only shows that the value fits.
+
+        A description holds all there is, so two of them can be compared in place of the objects.
+        """
+        describe = Describer(flattener, _serialize).describe
+        plain = _flatten(describe, value, what)
+        try:
+            back = self._reviver.revive(plain)
+            back = self._validate(back, strict=False, by_alias=False, by_name=True)
+            found = difference(plain, describe(back))
+        except Exception as error:
+            raise self._refusal(value, what, error) from None
+        if found:
+            raise changed(what, difference(value, back) or Difference("", value, back))
+        return plain
+
+    def _refusal(self, value: Any, what: str, error: Exception) -> Unstorable:
+        if isinstance(error, RecursionError | Unstorable):
+            return _too_deep(what)
+        if isinstance(error, UnknownClass):
+            return Unstorable(
+                f"Cannot store {what}: the class {error} could not be found again by its name. "
+                "Define it at the top level of a module, or name it in the annotation."
+            )
+        reason = f"it holds a {error}" if isinstance(error, Misfit) else explain(error)
+        return Unstorable(
+            f"Cannot store {what}: this {type(value).__qualname__} does not fit {self._name} "
+            f"({reason}). Correct the value or the annotation."
+        )
 
 
 def flatten(value: Any, what: str, limit: int = PAYLOAD_BYTES) -> Any:
@@ -187,12 +286,30 @@ def flatten(value: Any, what: str, limit: int = PAYLOAD_BYTES) -> Any:
     if type(value) in SAFE:
         return value
     check_expansion(value, what, limit)
-    return _flatten(_FULL, value, what)
-
-
-def _flatten(flattener: Flattener, value: Any, what: str) -> Any:
     try:
-        return flattener.flatten(value)
+        return _flatten(_FULL.flatten, value, what)
+    except Unstorable:
+        return codec_for(Any).dump(value, what, checked=True)
+
+
+def _serialize(value: Any) -> Any:
+    return codec_for(type(value))._by_annotation(value, "", _FULL)
+
+
+def _deserialize(cls: type, plain: Any) -> Any:
+    return codec_for(cls).load(plain, f"a {cls.__qualname__}")
+
+
+def _plainly_equal(given: Any, valid: Any) -> bool:
+    try:
+        return type(given) is type(valid) and (given == valid) is True
+    except Exception:  # such as arrays
+        return False
+
+
+def _flatten(take_apart: Callable[[Any], Any], value: Any, what: str) -> Any:
+    try:
+        return take_apart(value)
     except NotData as error:
         raise _not_data(what, error) from None
     except RecursionError:
@@ -224,7 +341,11 @@ def _adapt(
         except PydanticUserError as error:
             if error.code != "type-adapter-config-unused":
                 raise
-            adapter = TypeAdapter(annotation)
+            try:
+                adapter = TypeAdapter(annotation)
+            except PydanticSchemaGenerationError:  # such as a dataclass that holds an array
+                alias: Any = NewType("alias", annotation)  # type: ignore[valid-newtype]
+                adapter = TypeAdapter(alias, config={"arbitrary_types_allowed": True})
         adapter.rebuild(_types_namespace=names or {})
     except Exception as error:
         reason = str(error).partition("\n")[0]
@@ -237,6 +358,8 @@ def _adapt(
 
 def explain(error: Exception) -> str:
     """Where and why validation failed, without the values, which may be secrets."""
+    if isinstance(error, DroppedKeys):
+        return str(error)
     if not isinstance(error, ValidationError):
         return f"a validator raised {type(error).__qualname__}"
     problems = []
@@ -253,10 +376,10 @@ def changed(what: str, found: Difference) -> Unstorable:
     given, back = type(found.given).__qualname__, type(found.back).__qualname__
     if is_missing(found.back) or given == back:
         outcome = "would not come back equal"
-        fix = "Keep data in public fields, and make validators leave a valid value as it is."
+        fix = "Make validators leave a valid value as it is, and storable() load what it dumps."
     else:
         outcome = f"would come back as {back}"
-        fix = f"Convert it, or annotate it as {given}; models in a union need a Literal field each."
+        fix = f"Convert it, or annotate it as {given}."
     return Unstorable(f"Cannot store {what}: the {given}{_at(found.place)} {outcome}. {fix}")
 
 
@@ -267,13 +390,10 @@ def _not_data(what: str, error: NotData) -> Unstorable:
         return Unstorable(f"{start}: {error.problem}")
     if kind is CoroutineType:
         return Unstorable(f"{start} is a call that was never awaited. Put `await` before it.")
-    if issubclass(kind, _NEED_ANNOTATION) or dataclasses.is_dataclass(kind):
-        return Unstorable(
-            f"{start} can only be restored from its type, so annotate it as {kind.__qualname__}."
-        )
     return NotStorableType(
         f"{start} is not data that can be stored. "
-        "Convert it to str, bytes, numbers, lists, dicts, a dataclass or a pydantic model."
+        "Convert it to str, bytes, numbers, lists, dicts, a dataclass or a pydantic model, or "
+        "teach perdure its class with storable()."
     )
 
 

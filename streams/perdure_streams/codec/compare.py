@@ -7,6 +7,7 @@ import dataclasses
 from array import array
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import datetime, time
 from decimal import Decimal
 from itertools import chain, compress, repeat
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from perdure_streams.codec.packing import ATOMS
+from perdure_streams.codec.records import ROW_STATE
 
 _EXACT = frozenset({type(None), bool, int, str, bytes})
 _BY_REPR = frozenset({float, complex, Decimal, datetime, time})
@@ -160,6 +162,8 @@ def _same_models(given: Any, back: Any) -> bool:
 
 def _in_models(given: BaseModel, back: BaseModel) -> Difference | None:
     fields, twins = given.__dict__, back.__dict__
+    if ROW_STATE in fields and given is not back:  # its fields say nothing of related rows
+        return Difference("", given, back)
     if len(fields) != len(twins):  # a cached property is no part of the value
         names = type(given).model_fields
         fields, twins = ({n: d[n] for n in names if n in d} for d in (fields, twins))
@@ -187,12 +191,21 @@ def _in_objects(given: Any, back: Any) -> Difference | None:
         return _in_sequences(list(given.items()), list(back.items()))
     if isinstance(given, dict):
         return _in_dicts(given, back)
-    try:
+    with suppress(Exception):
         if (given == back) is True:
             return None
-    except Exception:
-        pass  # an object that cannot be compared cannot be shown to be the same
+    with suppress(Exception):  # an object that cannot be compared cannot be shown to be the same
+        if _same_state(given, back):
+            return None
     return Difference("", given, back)
+
+
+def _same_state(given: Any, back: Any) -> bool:
+    """For a class without a usable `==`: whether `copy` would be given the same to work from."""
+    state, twin = given.__reduce_ex__(4), back.__reduce_ex__(4)
+    # An object that holds nothing, such as a sentinel, has only its identity.
+    holds_something = len(state[1]) > 1 or any(part is not None for part in state[2:])
+    return holds_something and not difference(state, twin)
 
 
 def is_missing(value: Any) -> bool:

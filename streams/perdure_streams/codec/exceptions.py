@@ -18,13 +18,13 @@ from pydantic_core import PydanticCustomError
 from perdure_streams.codec.class_lookup import (
     find_class,
     find_subclasses,
-    is_record,
     module_of,
     name_of,
     stand_in,
 )
 from perdure_streams.codec.expansion import check_expansion
 from perdure_streams.codec.packing import ATOMS, pack
+from perdure_streams.codec.records import is_record
 from perdure_streams.errors import RemoteError, Unreadable, Unstorable
 
 _TEXT_CHARS = 16_000

@@ -7,7 +7,6 @@ Every value gets a quick count, which follows each reference and gives up at the
 that fails it is measured properly, with each part visited once.
 """
 
-import dataclasses
 from collections import deque
 from collections.abc import Collection, Mapping
 from datetime import date, datetime, time, timedelta
@@ -23,6 +22,7 @@ from pydantic import BaseModel
 
 from perdure_streams.codec.flatten import SAFE, TypedFlattener
 from perdure_streams.codec.packing import ATOMS, pack
+from perdure_streams.codec.records import is_record, shape_of
 from perdure_streams.errors import LimitExceeded
 from perdure_streams.protocol.limits import MIB, PAYLOAD_BYTES
 
@@ -157,7 +157,7 @@ def _contents(value: Any) -> Collection[Any]:
 
 @lru_cache(maxsize=4096)
 def _field_names(kind: type) -> list[str]:
-    return [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    return list(shape_of(kind).fields) if is_record(kind) else []
 
 
 class _Measure:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
+from enum import Enum
 from fractions import Fraction
 from ipaddress import (
     IPv4Address,
@@ -24,6 +25,24 @@ from perdure_streams.errors import Unstorable
 
 _SECRET = " secret="
 _MICROSECOND = timedelta(microseconds=1)
+
+
+class Mark(Enum):
+    """The keys with which an object is described, beside the names of its attributes."""
+
+    CLASS = "class"
+    VALUE = "value"
+    ABSENT = "absent"
+    UNSET = "unset"
+    EXTRA = "extra"
+    PRIVATE = "private"
+
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
+    def __repr__(self) -> str:
+        return f"${self.value}"
+
+    __str__ = __repr__
 
 
 class Leaf(NamedTuple):
@@ -125,4 +144,5 @@ LEAVES: dict[type, Leaf] = {
         lambda value: _SECRET + value.get_secret_value().hex(),
         lambda text: SecretBytes(bytes.fromhex(text.removeprefix(_SECRET))),
     ),
+    Mark: Leaf(31, lambda mark: mark.value, {mark.value: mark for mark in Mark}.__getitem__),
 }

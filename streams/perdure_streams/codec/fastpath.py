@@ -15,8 +15,9 @@ from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 from pydantic import BaseModel
-from pydantic_core import SchemaValidator, core_schema
+from pydantic_core import core_schema
 
+from perdure_streams.codec.coercion import validator_of
 from perdure_streams.codec.compare import difference
 from perdure_streams.codec.flatten import SAFE, Flattener, TypedFlattener, clone
 from perdure_streams.codec.schemas import (
@@ -127,7 +128,7 @@ class _Planner:
     def _loader(self, schema: Any) -> tuple[Callable[..., Any], bool]:
         if any(node["type"] == "definition-ref" for node in nodes(schema)):
             schema = core_schema.definitions_schema(schema, list(self._definitions.values()))
-        return SchemaValidator(schema).validate_python, rebuilds(schema)
+        return validator_of(schema).validate_python, rebuilds(schema)
 
 
 def _refuse() -> NoReturn:

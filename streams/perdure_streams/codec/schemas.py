@@ -16,7 +16,7 @@ _INERT_SETTINGS = frozenset(
     | {"extra_fields_behavior", "cache_strings"}
 )
 # These hold a user's values, which may look like schemas.
-_VALUES = frozenset({"default", "expected", "members", "metadata", "serialization"})
+VALUES = frozenset({"default", "expected", "members", "metadata", "serialization"})
 
 # Schemas with no parts to check. A reference counts as one, since every definition is checked.
 _ENDS = frozenset(
@@ -136,7 +136,33 @@ def nodes(held: Any) -> Iterator[Any]:
     """A schema and all those inside it. References are not followed."""
     if isinstance(held, dict) and type(held.get("type")) is str:
         yield held
-        held = [inner for key, inner in held.items() if key not in _VALUES]
+        held = [inner for key, inner in held.items() if key not in VALUES]
     if isinstance(held, dict | list | tuple):
         for inner in held.values() if isinstance(held, dict) else held:
             yield from nodes(inner)
+
+
+def classes_in(schema: Any) -> set[type]:
+    return {node["cls"] for node in nodes(schema) if isinstance(node.get("cls"), type)}
+
+
+def outer_classes(schema: Any) -> tuple[type, ...]:
+    """The classes that the schema allows outside any model or dataclass. `object` if it is open."""
+    by_ref = {node["ref"]: node for node in nodes(schema) if "ref" in node}
+    found: set[type] = set()
+    waiting = [schema]
+    while waiting:
+        node = waiting.pop()
+        kind = node["type"]
+        if kind in ("model", "dataclass", "enum", "is-instance"):
+            found.add(node.get("generic_origin") or node["cls"])
+        elif kind == "definition-ref":
+            waiting += filter(None, [by_ref.pop(node["schema_ref"], None)])
+        elif kind == "definitions":
+            waiting.append(node["schema"])
+        elif kind in _PARTS and all(part in node for part in _PARTS[kind]):
+            inner = [each for part in _PARTS[kind] for each in _schemas(part, node[part])]
+            waiting += [each[0] if type(each) is tuple else each for each in inner]
+        elif kind not in _ENDS or kind == "literal":
+            return (object,)
+    return tuple(each if isinstance(each, type) else object for each in found)

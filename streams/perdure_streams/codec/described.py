@@ -1,0 +1,259 @@
+"""The described form: what is there, for a value that its annotation alone would not bring back.
+
+Each object in it is a dict of its attributes by name, with its class under the key `Mark.CLASS`.
+So a subclass, a model under `Any` and a model built without validation are all one case. A mark is
+no string, so neither JSON nor a user's own dict can pass for an object.
+
+A described value shows at its top, or at the top of a list's items, so loading any other value
+needs no search. A container with objects further down is wrapped, with None for its class.
+"""
+
+from collections.abc import Callable, Collection
+from enum import Enum
+from itertools import repeat
+from operator import contains
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import PydanticUndefined
+
+from perdure_streams.codec.compare import same
+from perdure_streams.codec.ext_types import Mark
+from perdure_streams.codec.flatten import Flattener, NotData, TypedFlattener
+from perdure_streams.codec.packing import ATOMS, canonical
+from perdure_streams.codec.records import (
+    ROW_STATE,
+    assemble,
+    attributes_of,
+    is_record,
+    relationships,
+    shape_of,
+)
+from perdure_streams.codec.storables import CONVERSIONS
+from perdure_streams.codec.type_names import Name, UnknownClass, find_type, type_name
+
+CLASS, VALUE = Mark.CLASS, Mark.VALUE
+_ONLY_DICT = frozenset({dict})
+_set = object.__setattr__
+
+
+class Misfit(Exception):
+    """The stored class is not one that the annotation allows, or is not data at all."""
+
+
+def is_described(plain: Any) -> bool:
+    kind = type(plain)
+    if kind is dict:
+        return CLASS in plain
+    if kind is not list or dict not in (kinds := set(map(type, plain))):
+        return False
+    rows = plain if kinds == _ONLY_DICT else [item for item in plain if type(item) is dict]
+    return any(map(contains, rows, repeat(CLASS)))
+
+
+def _has_schema(cls: type) -> bool:
+    return hasattr(cls, "__get_pydantic_core_schema__")
+
+
+def _is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+class Describer(Flattener):
+    """Describes one value. `serialize` gives an object's form under its own class, or raises."""
+
+    def __init__(self, typed: TypedFlattener, serialize: Callable[[Any], Any]) -> None:
+        self._typed, self._serialize = typed, serialize
+        self._objects = 0
+        self._open_rows: list[int] = []
+
+    def describe(self, value: Any) -> Any:
+        return list(self._items(value)) if type(value) is list else self._marked(value)
+
+    def _items(self, items: list[Any]) -> Any:
+        for at, item in enumerate(items):
+            try:
+                yield self._marked(item)
+            except NotData as error:
+                raise error.under(f"[{at}]") from None
+
+    def _marked(self, value: Any) -> Any:
+        before = self._objects
+        plain = self.flatten(value)
+        if self._objects == before or (type(plain) is dict and CLASS in plain):
+            return plain
+        return {CLASS: None, VALUE: plain}
+
+    def flatten(self, value: Any) -> Any:
+        kind = type(value)
+        keyed = kind is dict or kind is set or kind is frozenset
+        if keyed and not ATOMS.issuperset(map(type, value)):
+            try:
+                Flattener().flatten(list(value))
+            except NotData:  # a described object could be no key
+                return self._object(value)
+        return super().flatten(value)
+
+    def _object(self, value: Any) -> Any:
+        kind: Any = type(value)
+        self._objects += 1
+        if conversion := CONVERSIONS.get(kind):
+            try:
+                converted = conversion.dump(value)
+            except Exception as error:
+                problem = f"its storable() dump raised {type(error).__qualname__}. Correct that."
+                raise NotData(value, problem) from error
+            inner = self.flatten(converted)
+            if kind is set or kind is frozenset:
+                inner.sort(key=canonical)
+        elif isinstance(value, Enum):
+            inner = self.flatten(value.value)
+        elif _is_named_tuple(kind):
+            inner = self._dict(dict(zip(kind._fields, value, strict=True)), ".{}")
+        else:
+            try:
+                if not is_record(kind) or isinstance(value, dict | list | BaseException):
+                    raise NotData(value)
+                return self._record(value)
+            except NotData as error:  # its class may know how to write what is no data here
+                if not (_has_schema(kind) or is_record(kind)):
+                    raise
+                try:
+                    inner = self._serialize(value)
+                except Exception:
+                    raise error from None
+        return {CLASS: type_name(kind), VALUE: inner}
+
+    def _record(self, record: Any) -> dict[Any, Any]:
+        kind: Any = type(record)
+        declared = shape_of(kind).fields
+        is_row = ROW_STATE in getattr(record, "__dict__", ())
+        attributes = self._row(record) if is_row else attributes_of(record)
+        notes: dict[Any, Any] = {Mark.ABSENT: sorted(declared.keys() - attributes.keys())}
+        if BaseModel in kind.__mro__:
+            for name in declared.keys() - self._typed.stored_fields(record).keys():
+                attributes.pop(name, None)
+            extra = record.__pydantic_extra__ or {}
+            names = (attributes.keys() & declared.keys()) | extra.keys()
+            notes[Mark.UNSET] = sorted(names - record.__pydantic_fields_set__)
+            notes[Mark.EXTRA] = self._dict(extra, ".{}")
+            notes[Mark.PRIVATE] = self._dict(_changed_privates(record), ".{}")
+        self._open_rows.append(id(record))
+        try:
+            plain = {CLASS: type_name(kind), **self._dict(attributes, ".{}")}
+        finally:
+            self._open_rows.pop()
+        plain.update({mark: note for mark, note in notes.items() if note})
+        return plain
+
+    def _row(self, row: Any) -> dict[str, Any]:
+        """Its columns, and the related rows that are loaded, less the ways back to this one."""
+        if row.__dict__[ROW_STATE].expired_attributes:
+            raise NotData(
+                row,
+                "a commit has expired its columns. Call session.refresh(row) first, or open the "
+                "session with expire_on_commit=False.",
+            )
+        attributes = attributes_of(row)
+        for name in attributes.keys() & relationships(type(row)):  # type: ignore[operator]
+            held = attributes.pop(name)
+            if isinstance(held, list):
+                if others := [each for each in held if id(each) not in self._open_rows]:
+                    attributes[name] = others
+            elif held is not None and id(held) not in self._open_rows:
+                attributes[name] = held
+        return attributes
+
+
+def _changed_privates(model: BaseModel) -> dict[str, Any]:
+    declared = model.__private_attributes__
+    return {
+        name: item
+        for name, item in (model.__pydantic_private__ or {}).items()
+        if name not in declared or not same(item, declared[name].default)
+    }
+
+
+class Reviver:
+    """Builds the objects in described values, for one annotation.
+
+    `known` are the classes that it names, and `outer` those that an object outside any other has
+    to derive from. `deserialize` undoes the describer's `serialize`.
+    """
+
+    def __init__(
+        self,
+        known: Collection[type],
+        outer: tuple[type, ...],
+        deserialize: Callable[[type, Any], Any],
+    ) -> None:
+        self._known, self._outer, self._deserialize = known, outer, deserialize
+        self._found: dict[Name, type] = {}
+
+    def revive(self, plain: Any, inside: bool = False) -> Any:
+        """A copy of `plain`, with an object for each description."""
+        kind = type(plain)
+        if kind is dict:
+            if CLASS in plain:
+                return self._object(plain, inside)
+            return {k: v if type(v) in ATOMS else self.revive(v, inside) for k, v in plain.items()}
+        if kind is list or kind is tuple:
+            return kind([v if type(v) in ATOMS else self.revive(v, inside) for v in plain])
+        return set(plain) if kind is set else plain
+
+    def _class(self, name: Name) -> Any:
+        if (cls := self._found.get(name)) is None:
+            if not isinstance(cls := find_type(name, self._known), type):
+                raise UnknownClass(name)
+            if "<locals>" not in str(name):  # which the next call of its function makes anew
+                self._found[name] = cls
+        return cls
+
+    def _object(self, plain: dict[Any, Any], inside: bool) -> Any:
+        if plain[CLASS] is None:
+            return self.revive(plain[VALUE], inside)
+        cls = self._class(plain[CLASS])
+        is_container = cls.__module__ in ("builtins", "collections", "re") and cls in CONVERSIONS
+        if not (inside or is_container or issubclass(cls, self._outer)):
+            raise Misfit(cls.__qualname__)
+        if VALUE not in plain and is_record(cls):
+            return self._record(cls, plain)
+        if VALUE in plain:
+            inner = self.revive(plain[VALUE], inside or not is_container)
+            if conversion := CONVERSIONS.get(cls):
+                return conversion.load(inner)
+            if issubclass(cls, Enum):
+                return cls(inner)
+            if _is_named_tuple(cls):
+                fields = cls._field_defaults | inner
+                return tuple.__new__(cls, [fields[name] for name in cls._fields])
+            if _has_schema(cls) or is_record(cls):
+                return self._deserialize(cls, inner)
+        raise UnknownClass(plain[CLASS])
+
+    def _record(self, cls: Any, plain: dict[Any, Any]) -> Any:
+        attributes = {
+            name: item if type(item) in ATOMS else self.revive(item, True)
+            for name, item in plain.items()
+            if type(name) is str
+        }
+        record = assemble(cls, attributes, plain.get(Mark.ABSENT, ()))
+        if BaseModel in cls.__mro__:
+            extra = self.revive(plain.get(Mark.EXTRA, {}), True)
+            given = (attributes.keys() & shape_of(cls).fields.keys()) | extra.keys()
+            _set(record, "__pydantic_fields_set__", given.difference(plain.get(Mark.UNSET, ())))
+            allowed = extra or cls.model_config.get("extra") == "allow"
+            _set(record, "__pydantic_extra__", extra if allowed else None)
+            _set(record, "__pydantic_private__", self._privates(cls, plain))
+        return record
+
+    def _privates(self, cls: type[BaseModel], plain: dict[Any, Any]) -> dict[str, Any] | None:
+        privates: dict[str, Any] = self.revive(plain.get(Mark.PRIVATE, {}), True)
+        for name, declared in cls.__private_attributes__.items():
+            if name in privates:
+                continue
+            if declared.default_factory:
+                privates[name] = declared.default_factory()  # type: ignore[call-arg]
+            elif declared.default is not PydanticUndefined:
+                privates[name] = declared.get_default()
+        return privates if privates or cls.__private_attributes__ else None

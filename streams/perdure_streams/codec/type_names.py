@@ -1,0 +1,73 @@
+"""The names under which described objects store their classes.
+
+A name is `module:qualified name`. For a generic model it is a tuple: the name of the generic class,
+then those of its arguments. Finding a name imports nothing.
+"""
+
+import sys
+from collections.abc import Collection
+from functools import lru_cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+from pydantic import BaseModel
+
+from perdure_streams.codec.class_lookup import find_class, find_subclasses, module_of, name_of
+from perdure_streams.codec.storables import CONVERSIONS
+
+Name = str | tuple[Any, ...]
+
+_FORMS: dict[str, Any] = {"None": NoneType, "Any": Any, "Union": Union, "...": ...}
+
+
+class UnknownClass(Exception):
+    """No class that this process has imported goes by the name."""
+
+
+@lru_cache(maxsize=4096)
+def type_name(kind: Any) -> Name:
+    generic = getattr(kind, "__dict__", {}).get("__pydantic_generic_metadata__")
+    if generic and generic["origin"]:
+        return type_name(generic["origin"]), *map(type_name, generic["args"])
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        return "Literal", *arguments
+    if origin is Annotated:
+        return type_name(arguments[0])
+    if origin and arguments:
+        return type_name(Union if origin is UnionType else origin), *map(type_name, arguments)
+    for name, form in _FORMS.items():
+        if form is (NoneType if kind is None else kind):
+            return name
+    if isinstance(kind, type):
+        return f"{module_of(kind)}:{name_of(kind)}"
+    return f"~{getattr(kind, '__module__', '')}:{getattr(kind, '__name__', '')}"
+
+
+def find_type(name: Name, known: Collection[type]) -> Any:
+    """`known` are the classes of the annotation, which may be local to a function."""
+    for cls in (*known, *CONVERSIONS):
+        if type_name(cls) == name:
+            return cls
+    if isinstance(name, tuple):
+        if name[0] == "Literal":
+            return Literal[name[1:]]
+        origin = find_type(name[0], known)
+        if not (origin is Union or issubclass(origin, BaseModel | Collection)):
+            raise UnknownClass(name[0])
+        arguments = tuple(find_type(each, known) for each in name[1:])
+        return origin[arguments if len(arguments) > 1 else arguments[0]]
+    if name in _FORMS:
+        return _FORMS[name]
+    module, _, qualname = name.removeprefix("~").partition(":")
+    if name.startswith("~"):  # the SDKs' parsed replies have a type variable for an argument
+        variable = getattr(sys.modules.get(module), "__dict__", {}).get(qualname)
+        if isinstance(variable, TypeVar):
+            return variable
+    elif found := find_class(module, qualname):
+        return found
+    else:
+        for base in known:
+            if local := find_subclasses(base, module, qualname):
+                return local[-1]
+    raise UnknownClass(name)
