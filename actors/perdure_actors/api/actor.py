@@ -164,7 +164,7 @@ class Actor(BaseModel):
     """The base of actor classes. Their pydantic fields are the durable state."""
 
     __slots__ = ("__perdure_key__",)
-    model_config = ConfigDict(ignored_types=(Handler, Step))
+    model_config = ConfigDict(ignored_types=(Handler, Step), arbitrary_types_allowed=True)
     __perdure_type__: ClassVar[ActorType]
 
     @classmethod

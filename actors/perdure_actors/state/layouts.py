@@ -11,9 +11,9 @@ from pydantic.fields import FieldInfo
 
 from perdure_actors.state.tracked import TrackedDict
 from perdure_streams.codec.codec import Codec, codec_for
-from perdure_streams.codec.coercion import lossless
+from perdure_streams.codec.coercion import lenient, lossless
 from perdure_streams.codec.described import is_described
-from perdure_streams.codec.schemas import rebuilds
+from perdure_streams.codec.schemas import has_generics, rebuilds
 from perdure_streams.errors import ConfigError, Unstorable
 
 # The settings of a model that bear on how its fields' values load.
@@ -40,8 +40,7 @@ class Layout:
         """The stored value, or a copy of it in which the described objects are built."""
         keyed = self.container is dict and type(plain) is dict
         if is_described(plain) or (keyed and is_described(list(plain.values()))):
-            codec = self.codec if self.is_itemwise(plain) else codec_for(Any)
-            return (codec if self.container else self.codec).revive(plain, self.what)
+            return self.codec.revive(plain, self.what)
         return plain
 
     def was_filled_in(self, value: Any, plain: Any) -> bool:
@@ -85,6 +84,8 @@ def layout_of(cls: type[BaseModel]) -> StateLayout:
         ) from error
     fields = {name: _layout(cls, name, field) for name, field in cls.model_fields.items()}
     schema, validator = lossless(cls.__pydantic_core_schema__, cls.__pydantic_validator__)
+    if has_generics(schema):
+        validator = lenient(schema)
     return StateLayout(fields, _has_rules(cls), rebuilds(schema), validator.validate_python)
 
 

@@ -26,7 +26,7 @@ from pydantic import (
 from pydantic_core import to_json
 
 from perdure_streams.codec.class_lookup import find_class, module_of
-from perdure_streams.codec.coercion import DroppedKeys, check_keys, lossless
+from perdure_streams.codec.coercion import DroppedKeys, check_keys, lenient, lossless
 from perdure_streams.codec.compare import Difference, difference, is_missing
 from perdure_streams.codec.described import Describer, Misfit, Reviver, is_described
 from perdure_streams.codec.expansion import check_expansion
@@ -35,6 +35,7 @@ from perdure_streams.codec.flatten import SAFE, Flattener, NotData, TypedFlatten
 from perdure_streams.codec.records import MissingField, has_loose_attributes
 from perdure_streams.codec.schemas import (
     classes_in,
+    has_generics,
     invents,
     outer_classes,
     rebuilds,
@@ -133,8 +134,9 @@ class Codec:
         if type(plain) in self.direct:
             return plain
         if is_described(plain):
-            plain = self.revive(plain, what)
-        return plain if self._untyped else self._load(plain, what)
+            revived = self.revive(plain, what)
+            return revived if self._untyped else self._load(revived, what, self._fit)
+        return plain if self._untyped else self._load(plain, what, self._validate)
 
     def revive(self, plain: Any, what: str) -> Any:
         """A copy of `plain` with its described objects built, and the rest not yet validated."""
@@ -174,8 +176,15 @@ class Codec:
         """Pydantic's validation of a caller's input. It raises whatever the validators raise."""
         if from_json:
             valid = self._validator.validate_json(to_json(value, inf_nan_mode="constants"))
+        elif self._untyped:
+            return value
         else:
-            valid = value if self._untyped else self._validate(value)
+            try:
+                valid = self._validate(value)
+            except ValidationError:
+                if self._fit is self._validate:
+                    raise
+                valid = self._fit(value)
         if self._classes and valid is not value and not _plainly_equal(value, valid):
             check_keys(value, valid)
         return valid
@@ -194,9 +203,15 @@ class Codec:
     def _reviver(self) -> Reviver:
         return Reviver(self._classes, outer_classes(self._schema), _deserialize)
 
-    def _load(self, plain: Any, what: str) -> Any:
+    @cached_property
+    def _fit(self) -> Callable[..., Any]:
+        """Validation for a value whose objects are to stay as they are."""
+        schema = self._schema
+        return lenient(schema).validate_python if has_generics(schema) else self._validate
+
+    def _load(self, plain: Any, what: str, validate: Callable[..., Any]) -> Any:
         try:
-            return self._validate(plain, strict=False, by_alias=False, by_name=True)
+            return validate(plain, strict=False, by_alias=False, by_name=True)
         except Exception as error:
             raise Unreadable(
                 f"Cannot read {what}: what is stored does not fit {self._name} ({explain(error)}). "
@@ -258,7 +273,7 @@ class Codec:
         plain = _flatten(describe, value, what)
         try:
             back = self._reviver.revive(plain)
-            back = self._validate(back, strict=False, by_alias=False, by_name=True)
+            back = self._fit(back, strict=False, by_alias=False, by_name=True)
             found = difference(plain, describe(back))
         except Exception as error:
             raise self._refusal(value, what, error) from None

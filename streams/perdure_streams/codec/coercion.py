@@ -6,7 +6,7 @@ By default it drops the keys that a `TypedDict` or a model does not list, and tu
 
 import dataclasses
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from pydantic import AliasChoices, AliasPath, BaseModel, RootModel
@@ -32,19 +32,30 @@ def lossless(schema: Any, validator: Any) -> tuple[Any, Any]:
     return schema, validator_of(schema)
 
 
+def lenient(schema: Any) -> SchemaValidator:
+    """A validator that takes a generic model whose arguments are open for the annotated one.
+
+    The SDKs give `Parsed[T]` where they promise `Parsed[Answer]`, and pydantic would rebuild it.
+    """
+    return validator_of(_rewritten(schema, open_generics=True))
+
+
 def validator_of(schema: Any) -> SchemaValidator:
     """One that follows this schema all the way, and not each model's own."""
     return SchemaValidator(schema, _use_prebuilt=False)
 
 
-def _rewritten(held: Any) -> Any:
+def _rewritten(held: Any, open_generics: bool = False) -> Any:
     if type(held) is list or type(held) is tuple:
-        return type(held)(map(_rewritten, held))
+        return type(held)(_rewritten(each, open_generics) for each in held)
     if type(held) is not dict:
         return held
     kind = held.get("type")
     kept = VALUES if type(kind) is str else ()
-    node = {key: inner if key in kept else _rewritten(inner) for key, inner in held.items()}
+    node = {
+        key: inner if key in kept else _rewritten(inner, open_generics)
+        for key, inner in held.items()
+    }
     if kind == "typed-dict" and node.get("extra_behavior") != "forbid":
         if not _chooses_extra(node.get("cls")):
             node["extra_behavior"] = "allow"
@@ -53,7 +64,15 @@ def _rewritten(held: Any) -> Any:
         return core_schema.no_info_wrap_validator_function(
             _as_given, node, ref=node.pop("ref", None)
         )
+    elif open_generics and kind == "model" and (origin := node.get("generic_origin")):
+        keep = partial(_unless_open, origin)
+        return core_schema.no_info_wrap_validator_function(keep, node, ref=node.pop("ref", None))
     return node
+
+
+def _unless_open(origin: type[BaseModel], value: Any, validate: Any) -> Any:
+    is_open = isinstance(value, origin) and value.__pydantic_generic_metadata__["parameters"]
+    return value if is_open else validate(value)
 
 
 def _as_given(value: Any, validate: Any) -> Any:

@@ -243,8 +243,13 @@ class Reviver:
             given = (attributes.keys() & shape_of(cls).fields.keys()) | extra.keys()
             _set(record, "__pydantic_fields_set__", given.difference(plain.get(Mark.UNSET, ())))
             allowed = extra or cls.model_config.get("extra") == "allow"
-            _set(record, "__pydantic_extra__", extra if allowed else None)
-            _set(record, "__pydantic_private__", self._privates(cls, plain))
+            hidden = {
+                "__pydantic_extra__": extra if allowed else None,
+                "__pydantic_private__": self._privates(cls, plain),
+            }
+            for name, item in hidden.items():
+                if item is not None or not cls.__pydantic_root_model__:  # its class has the None
+                    _set(record, name, item)
         return record
 
     def _privates(self, cls: type[BaseModel], plain: dict[Any, Any]) -> dict[str, Any] | None:

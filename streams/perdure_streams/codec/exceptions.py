@@ -1,7 +1,7 @@
 """Exceptions to plain dicts and back, as their own class.
 
 No constructor is run: the object is allocated, and its arguments and attributes are put back. An
-attribute that is not data, such as an HTTP response, comes back as None.
+attribute that is not data, such as a client, comes back as None.
 """
 
 import traceback
@@ -23,6 +23,7 @@ from perdure_streams.codec.class_lookup import (
     stand_in,
 )
 from perdure_streams.codec.expansion import check_expansion
+from perdure_streams.codec.http_parts import dump_part, load_part
 from perdure_streams.codec.packing import ATOMS, pack
 from perdure_streams.codec.records import is_record
 from perdure_streams.errors import RemoteError, Unreadable, Unstorable
@@ -155,7 +156,10 @@ class _Writer:
             plain["hide_input"] = "input_value=" not in plain["message"]
             errors = exc.errors(include_url=False, include_input=not plain["hide_input"])[:_MEMBERS]
             plain["errors"] = [self._fields(e, depth) for e in errors if self._room > 1000]
-        plain["attributes"] = self._fields(_attributes(exc), depth)
+        attributes = _attributes(exc)
+        if "response" in attributes:  # first, so that a long copy of its body leaves it room
+            attributes = {"response": None} | attributes
+        plain["attributes"] = self._fields(attributes, depth)
         if "exceptions" not in plain:
             plain["args"] = [self._argument(arg, depth) for arg in exc.args[:100]]
         if exc.__cause__ is not None:
@@ -202,6 +206,11 @@ class _Writer:
         self._room -= 100
         if isinstance(value, Enum):
             return {_TAG: "enum", **_name(kind), "value": self._value(value.value, depth)}
+        if part := dump_part(value):
+            self._room -= len(pack(part))
+            if self._room < 0:
+                raise Unstorable
+            return {_TAG: "http", **part}
         if is_record(kind):
             return {
                 _TAG: "object",
@@ -247,6 +256,8 @@ def _read(plain: Any) -> Any:
         return {key: _read(item) for key, item in plain.items()}
     if plain[_TAG] == "exception":
         return _read_exception(plain)
+    if plain[_TAG] == "http":
+        return load_part(plain)
     cls = find_class(plain["module"], plain["type"])
     if cls is None:
         cls = next(reversed(find_subclasses(object, plain["module"], plain["type"])), object)

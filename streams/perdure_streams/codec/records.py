@@ -41,7 +41,7 @@ def shape_of(cls: type) -> Shape:
         if type(item) is MemberDescriptorType and not name.startswith("__")
     }
     derived = {name for name, item in members.items() if isinstance(item, cached_property)}
-    derived |= {ROW_STATE, "__orig_class__", "_attrs_cached_hash"}
+    derived |= {ROW_STATE, "__orig_class__", "__pydantic_private__", "_attrs_cached_hash"}
     return Shape(dict(_fields(cls)), slots, frozenset(derived))
 
 

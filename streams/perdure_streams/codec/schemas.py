@@ -142,6 +142,10 @@ def nodes(held: Any) -> Iterator[Any]:
             yield from nodes(inner)
 
 
+def has_generics(schema: Any) -> bool:
+    return any(node["type"] == "model" and node.get("generic_origin") for node in nodes(schema))
+
+
 def classes_in(schema: Any) -> set[type]:
     return {node["cls"] for node in nodes(schema) if isinstance(node.get("cls"), type)}
 

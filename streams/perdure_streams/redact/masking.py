@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import SecretBytes, SecretStr
 
+from perdure_streams.codec.ext_types import Mark
 from perdure_streams.redact.by_pattern import SECRET
 from perdure_streams.redact.regex import decode, encode
 from perdure_streams.redact.scanner import KEY_CHARS, Scanner, masked
@@ -90,8 +91,11 @@ class Copy:
         return out
 
     def sequence(self, value: Any, depth: int) -> Any:
-        if len(value) == 2 and isinstance(value, list | tuple) and _is_name(value[0]):
-            out = [self.copy(value[0], depth), self.under(value[0], value[1], depth)]
+        name = value[0] if len(value) == 2 and isinstance(value, list | tuple) else None
+        if type(name) is dict:  # a described dict is a list of pairs, and its keys may be enums
+            name = name.get(Mark.VALUE)
+        if _is_name(name):
+            out = [self.copy(value[0], depth), self.under(name, value[1], depth)]
         else:
             out = []
             for item in value:
