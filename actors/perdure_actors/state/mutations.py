@@ -67,7 +67,7 @@ class Watch:
 
     def _collect(self, values: Iterable[Any]) -> None:
         for value in values:
-            kind = type(value)
+            kind: Any = type(value)
             if kind in ATOMS:
                 continue
             if kind is dict:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from types import CoroutineType
-from typing import Any, NewType, get_origin
+from typing import Any, NewType, cast, get_origin
 
 from pydantic import (
     ConfigDict,
@@ -359,7 +359,7 @@ def _adapt(
             try:
                 adapter = TypeAdapter(annotation)
             except PydanticSchemaGenerationError:  # such as a dataclass that holds an array
-                alias: Any = NewType("alias", annotation)  # type: ignore[valid-newtype]
+                alias = cast(Any, NewType)("alias", annotation)
                 adapter = TypeAdapter(alias, config={"arbitrary_types_allowed": True})
         adapter.rebuild(_types_namespace=names or {})
     except Exception as error:

@@ -155,7 +155,7 @@ class Describer(Flattener):
                 "session with expire_on_commit=False.",
             )
         attributes = attributes_of(row)
-        for name in attributes.keys() & relationships(type(row)):  # type: ignore[operator]
+        for name in attributes.keys() & relationships(type(row)):
             held = attributes.pop(name)
             if isinstance(held, list):
                 if others := [each for each in held if id(each) not in self._open_rows]:

@@ -52,8 +52,12 @@ def find_type(name: Name, known: Collection[type]) -> Any:
     if isinstance(name, tuple):
         if name[0] == "Literal":
             return Literal[name[1:]]
-        origin = find_type(name[0], known)
-        if not (origin is Union or issubclass(origin, BaseModel | Collection)):
+        origin: Any = find_type(name[0], known)
+        if origin is not Union and issubclass(origin, BaseModel):
+            for made in origin.__subclasses__():
+                if type_name(made) == name:  # `A | B` and `Union[A, B]` would make two classes
+                    return made
+        elif origin is not Union and not issubclass(origin, Collection):
             raise UnknownClass(name[0])
         arguments = tuple(find_type(each, known) for each in name[1:])
         return origin[arguments if len(arguments) > 1 else arguments[0]]

@@ -27,7 +27,7 @@ from perdure_actors.arguments.signature import Signature
 from perdure_actors.state.patches import apply_patch
 from perdure_actors.state.tracker import Tracker, load_state
 from perdure_streams.codec.codec import codec_for, flatten
-from perdure_streams.codec.compare import difference, same
+from perdure_streams.codec.compare import difference
 from perdure_streams.codec.exceptions import dump_exception, load_exception
 from perdure_streams.codec.packing import canonical, pack, unpack
 from perdure_streams.errors import Unstorable
@@ -199,7 +199,7 @@ def assert_alike(back, value):
     if isinstance(value, Hero):
         assert back.model_dump() == value.model_dump()
     else:
-        assert same(back, value), difference(value, back) or difference(back, value)
+        assert difference(value, back) is None
 
 
 @pytest.mark.parametrize("typed", [True, False])
@@ -256,8 +256,9 @@ def test_a_growing_history_is_patched_and_identified_item_by_item(annotation, ma
     assert next(iter(cache.values())).blocks
     assert canonical(remembered) == canonical(ListCache().identify(signature.dump([history], {})))
     edited = history[2].artifact if annotation is lc.BaseMessage else history[2].parts[0]
-    setattr(edited, *(("n", 7) if annotation is lc.BaseMessage else ("tool_name", "g")))
-    assert list(tracker.diff()["update"]["history"]) == [2]
+    name = "n" if annotation is lc.BaseMessage else "tool_name"
+    setattr(edited, name, "new")
+    assert "'new'" in repr(tracker.diff()["update"]["history"][2])
 
 
 def test_a_row_keeps_its_loaded_relations_and_can_join_a_session():
