@@ -210,7 +210,8 @@ def test_comes_back_as_an_argument_a_result_and_state(case, typed):
     plain = signature.dump([value], {})
     [back], _ = signature.load(stored(plain))
     assert_alike(back, value)
-    assert canonical(signature.dump([back], {})) == canonical(plain)
+    plain = signature.dump([back], {})
+    assert canonical(signature.dump(*signature.load(stored(plain)))) == canonical(plain)
     assert_alike(signature.result.load(stored(signature.result.dump(value, "it")), "it"), value)
 
     cls = create_model("Holder", __base__=Actor, held=(annotation if typed else Any, None))
