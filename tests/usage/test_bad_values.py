@@ -4,7 +4,6 @@ import itertools
 
 import httpx
 import pytest
-from pydantic import BaseModel
 
 from perdure import (
     Retry,
@@ -17,8 +16,8 @@ from tests.actors.runs import until as waiting_for
 from tests.support.processes import phase
 
 
-class Ticket(BaseModel):
-    text: str = ""
+class Ticket:
+    pass
 
 
 async def test_a_global_in_a_steps_arguments_parks_the_run_and_repeats_nothing(app, send, sent):
@@ -79,17 +78,17 @@ async def test_a_client_as_an_argument_points_to_resources(app, sent, annotation
     assert sent == []
 
 
-async def test_an_argument_with_no_annotation_is_refused_at_the_caller(app):
+async def test_an_argument_that_is_no_data_is_refused_at_the_caller(app):
     @app.task
     async def answer(ticket): ...
 
     async with app:
-        with pytest.raises(Unstorable, match=r"ticket of answer.*[Aa]nnotat"):
+        with pytest.raises(Unstorable, match=r"ticket of answer.*storable"):
             await answer.spawn(Ticket())
         assert [run async for run in app.runs()] == []
 
 
-async def test_a_result_with_no_annotation_fails_once_and_is_not_retried(app, sent):
+async def test_a_result_that_is_no_data_fails_once_and_is_not_retried(app, sent):
     @step(retry=Retry(attempts=3, backoff=0.001))
     async def fetch():
         sent.append("fetched")
@@ -100,7 +99,7 @@ async def test_a_result_with_no_annotation_fails_once_and_is_not_retried(app, se
         await fetch()
 
     async with app.worker():
-        advice = r"(?s)result of step fetch.*[Aa]nnotat.*did run, and a resume will run it again"
+        advice = r"(?s)result of step fetch.*storable.*did run, and a resume will run it again"
         with pytest.raises(Unstorable, match=advice):
             await careless()
     assert sent == ["fetched"]

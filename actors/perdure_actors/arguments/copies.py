@@ -4,17 +4,18 @@ import copy
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import is_dataclass
 from types import GenericAlias
 from typing import Any
-
-from pydantic import BaseModel
 
 from perdure_streams.codec.codec import codec_for, flatten
 from perdure_streams.codec.compare import same
 from perdure_streams.codec.expansion import check_expansion
 from perdure_streams.codec.packing import ATOMS
+from perdure_streams.codec.records import is_record
+from perdure_streams.codec.storables import CONVERSIONS
 from perdure_streams.errors import ConfigError, Unstorable
+
+_MUTABLE = (set, bytearray, deque, dict, list)
 
 
 def copy_argument(value: Any) -> Any:
@@ -46,7 +47,7 @@ def _copy_data(value: Any) -> Any:
             return codec_for(GenericAlias(list, kinds.pop())).round_trip(value, "")[1]
     if kind is list or kind is tuple:
         return kind(map(_copy_data, value))
-    if isinstance(value, BaseModel | set | bytearray | deque | dict | list) or is_dataclass(kind):
+    if isinstance(value, _MUTABLE) or is_record(kind) or kind in CONVERSIONS:
         with suppress(Unstorable, ConfigError):
             return codec_for(kind).round_trip(value, "")[1]
         with suppress(Exception):  # data all the same, if it can be taken apart

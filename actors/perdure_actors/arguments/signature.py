@@ -12,6 +12,7 @@ from perdure_actors.arguments.annotations import Scope, read_signature
 from perdure_actors.arguments.copies import copy_argument
 from perdure_actors.arguments.list_cache import ListCache
 from perdure_streams.codec.codec import Codec, NotStorableType, explain
+from perdure_streams.codec.coercion import DroppedKeys
 from perdure_streams.codec.compare import same
 from perdure_streams.codec.expansion import check_expansion
 from perdure_streams.codec.packing import ATOMS
@@ -53,7 +54,9 @@ class _Slot:
             return self.codec.coerce(value, from_json=from_json)
         except Exception as error:
             fix = "Pass a value that fits the annotation, or change it."
-            if inspect.iscoroutine(value):
+            if isinstance(error, DroppedKeys):
+                fix = 'Add the field, or set the class to extra="allow" or extra="ignore".'
+            elif inspect.iscoroutine(value):
                 fix = "Put `await` before the call that made it."
             raise InvalidArguments(
                 f"Cannot accept this {type(value).__qualname__} as {self.what} "

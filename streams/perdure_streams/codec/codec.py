@@ -274,7 +274,10 @@ class Codec:
         try:
             back = self._reviver.revive(plain)
             back = self._fit(back, strict=False, by_alias=False, by_name=True)
-            found = difference(plain, describe(back))
+            again = describe(back)
+            if found := difference(plain, again):  # `str` makes plain text of a subclass
+                as_text = Describer(flattener, _serialize, bare_text=True).describe
+                plain, found = again, difference(as_text(value), as_text(back))
         except Exception as error:
             raise self._refusal(value, what, error) from None
         if found:

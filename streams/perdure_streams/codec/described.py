@@ -55,6 +55,13 @@ def _has_schema(cls: type) -> bool:
     return hasattr(cls, "__get_pydantic_core_schema__")
 
 
+def _is_text(value: Any) -> bool:
+    """Whether it is of a subclass of str, and holds nothing but its text."""
+    if not isinstance(value, str) or isinstance(value, Enum) or _has_schema(type(value)):
+        return False
+    return not attributes_of(value)
+
+
 def _is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
@@ -62,8 +69,11 @@ def _is_named_tuple(cls: type) -> bool:
 class Describer(Flattener):
     """Describes one value. `serialize` gives an object's form under its own class, or raises."""
 
-    def __init__(self, typed: TypedFlattener, serialize: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, typed: TypedFlattener, serialize: Callable[[Any], Any], bare_text: bool = False
+    ) -> None:
         self._typed, self._serialize = typed, serialize
+        self._bare_text = bare_text  # whether a subclass of str counts as its text alone
         self._objects = 0
         self._open_rows: list[int] = []
 
@@ -96,6 +106,8 @@ class Describer(Flattener):
 
     def _object(self, value: Any) -> Any:
         kind: Any = type(value)
+        if self._bare_text and _is_text(value):
+            return str.__str__(value)
         self._objects += 1
         if conversion := CONVERSIONS.get(kind):
             try:
@@ -108,6 +120,8 @@ class Describer(Flattener):
                 inner.sort(key=canonical)
         elif isinstance(value, Enum):
             inner = self.flatten(value.value)
+        elif _is_text(value):
+            inner = str.__str__(value)
         elif _is_named_tuple(kind):
             inner = self._dict(dict(zip(kind._fields, value, strict=True)), ".{}")
         else:
@@ -214,7 +228,8 @@ class Reviver:
             return self.revive(plain[VALUE], inside)
         cls = self._class(plain[CLASS])
         is_container = cls.__module__ in ("builtins", "collections", "re") and cls in CONVERSIONS
-        if not (inside or is_container or issubclass(cls, self._outer)):
+        is_text = issubclass(cls, str) and cls not in CONVERSIONS  # which fits `str`
+        if not (inside or is_container or is_text or issubclass(cls, self._outer)):
             raise Misfit(cls.__qualname__)
         if VALUE not in plain and is_record(cls):
             return self._record(cls, plain)
@@ -224,6 +239,8 @@ class Reviver:
                 return conversion.load(inner)
             if issubclass(cls, Enum):
                 return cls(inner)
+            if issubclass(cls, str) and not _has_schema(cls):
+                return str.__new__(cls, inner)
             if _is_named_tuple(cls):
                 fields = cls._field_defaults | inner
                 return tuple.__new__(cls, [fields[name] for name in cls._fields])

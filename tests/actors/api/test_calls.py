@@ -159,18 +159,17 @@ async def test_a_value_is_the_same_on_replay(app, annotation, value):
     assert repr(seen[1]) == repr(value) or isinstance(value, set)
 
 
-async def test_a_subclass_is_refused_rather_than_cut_down(app):
+async def test_a_subclass_comes_back_whole(app):
     @step
     async def adopt() -> Pet:
         return Dog(name="Rex", tricks=3)
 
     @app.task
-    async def job() -> None:
-        await adopt()
+    async def job() -> Pet:
+        return await adopt()
 
     async with app.worker():
-        with pytest.raises(Unstorable, match="adopt"):
-            await job()
+        assert await job() == Dog(name="Rex", tricks=3)
 
 
 async def test_a_signal_waits_for_its_run_and_keeps_its_order(app):

@@ -235,6 +235,15 @@ def test_a_reply_keeps_what_was_set_and_its_request_id():
     assert through(chat.ChatCompletion, completion())._request_id == "r1"
 
 
+def test_langchains_text_is_a_str_where_that_is_annotated():
+    text = lc.AIMessage("a").text
+    assert type(through(Any, text)) is type(text) is not str
+    assert [(type(each), each) for each in through(list[str], [text, "b"])] == [
+        (str, "a"),
+        (str, "b"),
+    ]
+
+
 def test_an_array_can_be_a_signal():
     plain = stored(flatten({"vector": np.arange(3)}, "it"))
     assert codec_for(dict[str, np.ndarray]).load(plain, "it")["vector"].tolist() == [0, 1, 2]
