@@ -42,6 +42,7 @@ MUTANTS = (
         "if not actor or actor.fence ~= fence then return '' end",
         "if not actor then return '' end",
         play="chains",
+        seed=17,
     ),
     Mutant(
         "a call that is sent again is carried out again",
@@ -56,6 +57,7 @@ MUTANTS = (
         "        await committer.durable(self._once)\n",
         "",
         play="fresh_starts",
+        seed=55,
     ),
     Mutant(
         "a release overlooks what has just arrived",
@@ -63,6 +65,7 @@ MUTANTS = (
         "again or (actor.news or 0) > seen or",
         "again or",
         play="signals",
+        seed=7,
     ),
     Mutant(
         "a lease whose notification was missed is not asked after",
@@ -70,6 +73,7 @@ MUTANTS = (
         "handed or 0}",
         "0}",
         play="trees",
+        seed=4,
     ),
     Mutant(
         "a command that is relayed twice is accepted twice",
@@ -77,6 +81,7 @@ MUTANTS = (
         "if number <= last then return 'ok' end",
         "if number <= last then last = number - 1 end",
         play="budgets",
+        seed=81,
     ),
     Mutant(
         "a cancelled step's await ends before the step has unwound",
@@ -92,6 +97,7 @@ MUTANTS = (
         "attempts.running > attempts.lingering\n",
         "False\n",
         play="unwinding",
+        seed=7,
     ),
     Mutant(
         "the record of a stop does not say that the step answered the cancel",
@@ -99,6 +105,7 @@ MUTANTS = (
         "call.stop.key, call.name, absorbed=absorbed))",
         "call.stop.key, call.name, absorbed=False))",
         play="unwinding",
+        seed=4,
     ),
     Mutant(
         "a replay cancels an await whose step had answered the cancel",
@@ -106,6 +113,7 @@ MUTANTS = (
         "record.absorbed and outcome is not None:",
         "record.absorbed and outcome is not None and record.seq > self._known:",
         play="unwinding",
+        seed=4,
     ),
     Mutant(
         "an end is not called off for a signal that came after the last drain",
@@ -113,6 +121,7 @@ MUTANTS = (
         "if missed := execution.missed_signals(committer.actor_log.seen):",
         "if missed := []:",
         play="last_signals",
+        seed=4,
     ),
     Mutant(
         "a run's signal does not stop the end of a run that is closing",
@@ -120,6 +129,7 @@ MUTANTS = (
         "    if actor.fence then revoke(actor) end\n",
         "",
         play="last_signals",
+        seed=6,
     ),
     Mutant(
         "the status overlooks signals that came while the end was on its way",
@@ -141,6 +151,7 @@ MUTANTS = (
         "record.once or record.phase != Phase.DONE",
         "record.phase != Phase.DONE",
         play="fresh_starts",
+        seed=12,
     ),
     Mutant(
         "an at-most-once call by another route does not park after a fresh start",
@@ -148,6 +159,7 @@ MUTANTS = (
         "if policy := (replay.unclaimed_once() or {}).get(step.name):",
         "if policy := None:",
         play="fresh_starts",
+        seed=5,
     ),
     Mutant(
         "a new child is not told of the at-most-once calls from before a fresh start",
@@ -155,6 +167,7 @@ MUTANTS = (
         "self.replay.unclaimed_once() if call.starts_run else None",
         "None",
         play="fresh_starts",
+        seed=5,
     ),
     Mutant(
         "a turn is written although a later one has been",
@@ -162,6 +175,7 @@ MUTANTS = (
         ", turns.c.turn < turn.number)",
         ")",
         play="erasures",
+        seed=8,
     ),
     Mutant(
         "a record that changes during a turn moves all the same",
@@ -169,6 +183,7 @@ MUTANTS = (
         "  if record.moving then record.moving = nil end\n",
         "",
         play="revivals",
+        seed=1,
     ),
     Mutant(
         "a run is restored from a row that was read for another token",
@@ -176,6 +191,7 @@ MUTANTS = (
         "if stub and stub.wanted == token then",
         "if stub then",
         play="erasures",
+        seed=61,
     ),
     Mutant(
         "a restored parent has no stubs made for its children",
@@ -183,6 +199,7 @@ MUTANTS = (
         "    post({'keep', adoptions[i], ''})\n",
         "",
         play="revivals",
+        seed=7,
     ),
     Mutant(
         "a run whose delete is pending is looked for in the history store",
@@ -190,6 +207,7 @@ MUTANTS = (
         " and not is_being_deleted(id))",
         ")",
         play="erasures",
+        seed=8,
     ),
     Mutant(
         "a parent that moves leaves its children's stubs",
@@ -204,6 +222,7 @@ MUTANTS = (
         "if given < len(journal.taken):",
         "if False:",
         play="conversations",
+        seed=76,
     ),
     Mutant(
         "a run ends while its take is on its way",
@@ -211,6 +230,7 @@ MUTANTS = (
         "self._takes is not None and self._takes.in_flight:",
         "False:",
         play="conversations",
+        seed=27,
     ),
     Mutant(
         "a fresh start keeps the runs that it had taken",
@@ -225,6 +245,7 @@ MUTANTS = (
         "self._activation.barrier = self.seat_asked =",
         "self.seat_asked =",
         play="crowds",
+        seed=19,
     ),
     Mutant(
         "every partition lends seats of its own",
@@ -239,6 +260,7 @@ MUTANTS = (
         "    later.return_spare_seats(project, 0)\n  elseif",
         "    cap.spare = 0\n  elseif",
         play="crowds",
+        seed=15,
     ),
     Mutant(
         "a top-up is missed by a run that is just about to wait",
@@ -246,6 +268,7 @@ MUTANTS = (
         "project.version ~= version or due",
         "due",
         play="budgets",
+        seed=16,
     ),
     Mutant(
         "a cleanup waits for its project's budget",
@@ -253,6 +276,7 @@ MUTANTS = (
         "    if attempt.cleaning_up:\n        return\n",
         "",
         play="budgets",
+        seed=3,
     ),
 )
 
