@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
-from urllib.parse import quote, unquote_plus
+from urllib.parse import parse_qsl, quote, unquote_plus
 
 MASK = "[secret]"
 #: Bytes as they are stored: each str names a credential of the request, which stood in its place.
@@ -122,6 +122,11 @@ class Secrets:
             with suppress(ValueError):
                 user, _, password = base64.b64decode(encoded).decode().partition(":")
                 self.add(password or user, True)
+        if "x-www-form-urlencoded" in request.headers.get("content-type", ""):
+            with suppress(RuntimeError):  # a body that was streamed is gone
+                for name, value in parse_qsl(request.content.decode("latin-1")):
+                    if is_certain(name):  # as in an auth flow's request for a token
+                        self.add(value, True)
         self._add_cookies(request.headers.get("cookie", "").split(";"))
 
     def add_response(self, response: Any) -> None:

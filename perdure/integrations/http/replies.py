@@ -59,11 +59,12 @@ def _head(response: Any, secrets: Secrets, failed: bool) -> Reply:
     for name, value in response.headers.raw:
         if name.lower() in (b"set-cookie", b"set-cookie2"):
             continue
+        is_address = name.lower() in _ADDRESSES
         if is_certain(name.decode("latin-1")):
             value = MASK.encode()
-        elif failed and name.lower() in _ADDRESSES:
+        elif failed and is_address:
             value = masked_url(value.decode("latin-1")).encode("latin-1")
-        headers.append([name, *secrets.split(value, failed)])
+        headers.append([name, *secrets.split(value, failed or is_address)])
     head = {"status": response.status_code, "headers": headers}
     for name, usual in _EXTENSIONS.items():
         if (value := response.extensions.get(name, b"")) != usual:

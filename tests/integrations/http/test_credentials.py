@@ -7,7 +7,7 @@ import httpx
 import httpx2
 import pytest
 
-from perdure import NotDurable, Retry, record_http, wait_signal
+from perdure import App, NotDurable, Retry, record_http, testing, wait_signal
 from tests.integrations.http import programs as p
 from tests.integrations.http.programs import KEY
 from tests.support.http_endpoint import SESSION, TOKEN
@@ -15,6 +15,7 @@ from tests.support.processes import until
 from tests.support.stored import readable
 
 COOKIE, PASSWORD = "cookie-90d2c4b6a8e01f35", "hunter2-hunter2"
+SHORT = "opensesame"
 BASIC = base64.b64encode(f"me:{PASSWORD}".encode()).decode()
 
 
@@ -49,6 +50,8 @@ async def uses(how, url, client):
         case "hook":
             client.event_hooks = {"response": [check]}
             await client.get(f"/echo?status=403&token={KEY}")
+        case "short":
+            await check(await client.get(f"/moved?key={SHORT}"))
         case "transport":
             await client.get(f"/drop?key={KEY}")
         case "header":
@@ -71,13 +74,14 @@ async def test_all_that_is_stored_is_decrypted_and_holds_no_credential(app, serv
         "status": "HTTPStatusError",
         "redirect": "HTTPStatusError",
         "hook": "HTTPStatusError",
+        "short": "HTTPStatusError",
         "transport": "RemoteProtocolError",
         "header": "LocalProtocolError",
     }
     async with app, app.worker():
         errors = await asyncio.gather(*map(work, expected), return_exceptions=True)
         assert [type(error).__name__ for error in errors] == list(expected.values())
-        secrets = (KEY, COOKIE, PASSWORD, BASIC, SESSION, TOKEN)
+        secrets = (KEY, SHORT, COOKIE, PASSWORD, BASIC, SESSION, TOKEN)
         assert [secret for secret in secrets if await readable(server, app, secret)] == []
         assert await readable(server, app, "Not Bearer [secret]")  # the search does see replies
     sent = repr(endpoint.seen)
@@ -132,3 +136,20 @@ async def test_a_masked_credential_is_not_sent_and_a_short_key_alters_no_answer(
         with pytest.raises(NotDurable, match="auth flow"):
             await work()
     assert "/private" not in endpoint.paths()
+
+
+async def test_a_replayed_login_is_reported_and_an_auth_flow_logs_in_again(endpoint, caplog):
+    app = App("login")
+
+    @app.task
+    async def work() -> list[int]:
+        async with httpx.AsyncClient(base_url=endpoint.url, verify=p.TLS) as client:
+            with record_http():
+                await client.post("/login")
+                await asyncio.sleep(60)  # after which the test kit replays the run
+                replies = [await client.get("/private", auth=x) for x in (None, p.bearer(httpx))]
+                return [reply.status_code for reply in replies]
+
+    async with testing.env(app):
+        assert await work() == [401, 200]
+    assert "lacks the cookies session" in caplog.text

@@ -61,6 +61,37 @@ async def test_each_api_is_charged_and_its_text_is_published(app, endpoint):
         assert (await run.status()).usage.tokens == INPUT + 1
 
 
+async def test_other_streams_are_published_in_whatever_pieces_they_come(app):
+    gemini = b'data: {"candidates": [{"content": {"parts": [{"text": "%s"}]}}]}\r\n\r\n'
+    bodies = {
+        "text/event-stream": gemini % "é".encode() + b": ping\r\n\r\n" + gemini % b"!",
+        "application/x-ndjson": '{"message": {"content": "é"}}\n{"response": "!"}'.encode(),
+        "text/plain": "é!".encode(),
+    }
+
+    async def byte_by_byte(kind):
+        for byte in bodies[kind]:
+            yield bytes([byte])
+
+    def answer(request):
+        kind = request.url.params["kind"]
+        return httpx.Response(200, headers={"content-type": kind}, content=byte_by_byte(kind))
+
+    client = httpx.AsyncClient(transport=httpx.MockTransport(answer), base_url="http://127.0.0.1")
+
+    @app.task
+    async def work(kind: str) -> list[bytes]:
+        with record_http(stream=True):
+            async with client.stream("GET", "/", params={"kind": kind}) as response:
+                return [piece async for piece in response.aiter_bytes()]
+
+    async with app, app.worker():
+        for kind, body in bodies.items():
+            run = await work.spawn(kind)
+            assert await run.result() == [bytes([byte]) for byte in body]
+            assert await shown_text(run) == "é!"
+
+
 async def test_what_a_budget_could_not_count_is_not_sent(app, endpoint):
     @app.task
     async def work(how: str, options: dict[str, object]) -> None:
