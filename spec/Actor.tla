@@ -60,7 +60,7 @@ Init ==
 \* An actor that is ready is in a "line", or has an entry in the ready stream, "held" or an "orphan".
 Enqueued(sv) == IF sv.ready = "none" THEN [sv EXCEPT !.ready = "line"] ELSE sv
 
-\* leases.lua, deliver
+\* delivery.lua, deliver
 Deliver(sv, k, m, s) ==
     LET told == IF k = "message" THEN sv ELSE [sv EXCEPT !.news = Len(log) + 1]
     IN /\ log' = Append(log, Entry(k, m, s, 0))
