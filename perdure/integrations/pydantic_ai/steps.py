@@ -19,7 +19,7 @@ from pydantic_ai import (
 from pydantic_ai import durable_exec as durable
 from pydantic_ai.durable_exec import JSON_CODEC, DurableOperationId
 from pydantic_ai.durable_exec._toolset import CallToolResult, _ToolReturn, record_tool_call_result
-from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.exceptions import ToolFailed, _CategorizedHTTPError
 
 from perdure.integrations.common.calls import StepOptions, checked, lent, recorded
 from perdure.integrations.common.mocking import Body, Mockable
@@ -102,7 +102,20 @@ class Backend(durable.JournalCallableOperationBackend[StepOptions]):
         ):
             # A validator that is newer than the call.
             return {"value": JSON_CODEC.dump(CallToolResult, _ToolReturn(result=None))}
-        return counted(await recorded(name, call, body, config or {}), ctx)
+        try:
+            return counted(await recorded(name, call, body, config or {}), ctx)
+        except Exception as error:
+            _restore_http_class(error)
+            raise
+
+
+def _restore_http_class(error: BaseException) -> None:
+    """An HTTP error's class has the name of its category, so it is loaded as the mere category."""
+    for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+        _restore_http_class(member)
+    for kind in _CategorizedHTTPError.__subclasses__():
+        if type(error) is kind.category and "status_code" in vars(error):
+            error.__class__ = kind
 
 
 async def admit(ctx: RunContext[Any], call: PydanticCall) -> None:
