@@ -59,6 +59,11 @@ async def recorded(name: str, call: dict[str, Any], body: Body, options: StepOpt
     return await _step(name, "args" in call, **options)(call, body)
 
 
+def declare(name: str, options: StepOptions) -> None:
+    """Make a step known before any run needs it. A run then parks if a deploy renames it."""
+    _step(name, False, **options)
+
+
 def _with_one_request(body: Body, retry: Retry | None) -> Body:
     async def run() -> Any:
         with without_client_retries(retry):

@@ -19,7 +19,13 @@ from langgraph.types import Command
 from langsmith._internal._context import _TRACING_ENABLED
 
 from perdure.approvals.types import Scope
-from perdure.integrations.common.calls import Approver, StepOptions, checked, keep_from_steps
+from perdure.integrations.common.calls import (
+    Approver,
+    StepOptions,
+    checked,
+    declare,
+    keep_from_steps,
+)
 from perdure.integrations.langgraph import callbacks, metering, nodes, storage, tools
 from perdure.integrations.langgraph.scope import (
     CHECKPOINTED,
@@ -80,7 +86,9 @@ def durable(
         interrupts,
         Approver(approval_timeout, approval_scopes),
     )
-    _check(graph, settings)
+    if model_step is not None:
+        _require_model_node(graph, name)
+    _declare(graph, settings, name)
     _install()
     own = copy(graph)
     # On a class, since with_config() builds its copy anew from the class and a few attributes.
@@ -88,22 +96,25 @@ def durable(
     return own
 
 
-def _check(graph: Any, settings: Settings) -> None:
-    """Find mistakes now, and not when a run first reaches the node."""
-    graphs = [graph, *(inner for _, inner in graph.get_subgraphs(recurse=True))]
-    graphs = [each for each in graphs if isinstance(each, Pregel)]
+def _declare(graph: Any, settings: Settings, prefix: str) -> None:
+    """This also finds mistakes now, and not when a run first reaches the node."""
     _check_entrypoint(graph)
-    for each in graphs:
-        for name, node in each.nodes.items():
-            nodes.node_options(each, name, settings)
-            if isinstance(bound := nodes.unwrapped(node.bound), ToolNode):
-                for tool in bound.tools_by_name.values():
-                    given = (tool.metadata or {}).get(OPTIONS)
-                    nodes.own_options(given, None, f"the tool {tool.name}")
-    if settings.model_step is not None and not any(nodes.MODEL in each.nodes for each in graphs):
+    for name, node in graph.nodes.items():
+        options, bound = nodes.node_options(graph, name, settings), nodes.unwrapped(node.bound)
+        if options is not None:
+            declare(f"{prefix}.{name}", options)
+        elif isinstance(bound, Pregel) and not hasattr(bound, _SETTINGS):
+            _declare(bound, settings, f"{prefix}.{name}")
+        for tool in bound.tools_by_name.values() if isinstance(bound, ToolNode) else ():
+            nodes.own_options((tool.metadata or {}).get(OPTIONS), None, f"the tool {tool.name}")
+
+
+def _require_model_node(graph: Any, name: str) -> None:
+    graphs = [graph, *(inner for _, inner in graph.get_subgraphs(recurse=True))]
+    if not any(nodes.MODEL in getattr(each, "nodes", ()) for each in graphs):
         raise ConfigError(
-            f'model_step is for the node "model", which the graph {settings.name} lacks. Give the '
-            'node that asks the model metadata={"perdure": {...}}, or use node_step.'
+            f'model_step is for the node "model", which the graph {name} lacks. Give the node '
+            'that asks the model metadata={"perdure": {...}}, or use node_step.'
         )
 
 
@@ -145,7 +156,7 @@ def _astream(plain: Any, graph: Any, args: Any, kwargs: Any) -> Any:
 def _stream(plain: Any, graph: Any, args: Any, kwargs: Any) -> Any:
     around: Any = var_child_runnable_config.get() or {}
     if graph.checkpointer is True and around.get(CONF, {}).get(CHECKPOINTED):
-        raise metering.Refused(
+        raise metering.NotInHandler(
             "A step ran a subgraph with checkpointer=True, which would save its turn twice if the "
             f"step ran again. Make its caller async, and {IN_HANDLER}."
         )

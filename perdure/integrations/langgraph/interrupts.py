@@ -81,7 +81,8 @@ async def _answer(visit: Visit, question: Question, state: Any) -> Any:
     if settings.interrupts == "approval":
         return await settings.approver.refusal(step_name(visit.step), value) is None
     # A name of its own, so that an answer that is sent twice does not answer the next question.
-    number = handler_context("A graph").random(f"interrupt {visit.place}").getrandbits(48)
+    purpose = f"interrupt {visit.step} {visit.place}"
+    number = handler_context("A graph").random(purpose).getrandbits(48)
     signal = f"{step_name(visit.step)[:100]}-{number:012x}"
     emit("interrupt", {"signal": signal, **vars(question)})
     return await wait_signal(signal)

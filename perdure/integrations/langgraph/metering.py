@@ -16,7 +16,7 @@ from perdure_actors.lowlevel import NonRetryable
 from perdure_actors.public import NotDurable, PerdureError, current_step
 
 
-class Refused(NotDurable, NonRetryable):
+class NotInHandler(NotDurable, NonRetryable):
     """A step has done something that a graph can do durably only in the handler."""
 
 
@@ -60,7 +60,7 @@ class Watcher(BaseCallbackHandler):
     def on_tool_start(self, serialized: Any, input_str: str, **more: Any) -> None:
         name = (serialized or {}).get("name")
         if (more.get("metadata") or {}).get(OPTIONS) and name != self._tool:
-            self.fault = Refused(
+            self.fault = NotInHandler(
                 f"The tool {name} was not called: it has a step's options, which would not hold "
                 f"inside the step {self._name}. Call it through a ToolNode. If that is in a graph "
                 f"that a node or a tool calls, {IN_HANDLER}."

@@ -167,7 +167,9 @@ class _Node(Runnable[Any, Any]):
         step = f"{invocation.prefix}.{task.name}"
         if is_entrypoint(graph) and not is_call:
             step = invocation.prefix
-        self._visit = Visit(invocation, step, next_place(invocation, task.name, sent))
+        # Tasks cannot be declared beforehand, so a renamed one is known by having the same place.
+        place = next_place(invocation, [None if is_call else task.name, sent], task.name)
+        self._visit = Visit(invocation, step, place)
         #: The timeout that the handler keeps.
         self.timeout = task.timeout
         if self._options is not None or self._has_tools():

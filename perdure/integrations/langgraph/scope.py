@@ -96,10 +96,10 @@ class Visit:
     visits: Counter[str] = field(default_factory=Counter)
 
 
-def next_place(within: Invocation | Visit, *what: Any) -> str:
-    key = digest(within.place, *what)
-    within.visits[key] += 1
-    return f"{key}-{within.visits[key]}"
+def next_place(within: Invocation | Visit, what: Any, counted_as: str = "") -> str:
+    key = digest(within.place, what)
+    within.visits[key + counted_as] += 1
+    return f"{key}-{within.visits[key + counted_as]}"
 
 
 def digest(*plain: Any) -> str:

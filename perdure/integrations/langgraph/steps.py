@@ -7,7 +7,6 @@ to them is part of its record, and is done in the handler: live and on replay al
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from types import SimpleNamespace
@@ -25,7 +24,7 @@ from perdure.integrations.common.mocking import Body, Mockable
 from perdure.integrations.common.pricing import cost_budget
 from perdure.integrations.langgraph import callbacks, changes
 from perdure.integrations.langgraph.interrupts import Unfit, with_answers
-from perdure.integrations.langgraph.metering import Refused, Streamer, Watcher, watcher
+from perdure.integrations.langgraph.metering import NotInHandler, Streamer, Watcher, watcher
 from perdure.integrations.langgraph.scope import (
     CHECKPOINTED,
     CONF,
@@ -39,7 +38,6 @@ from perdure.integrations.langgraph.scope import (
 )
 from perdure.integrations.langgraph.storage import RecordedStore
 from perdure.integrations.langgraph.values import dump, load, outline
-from perdure_actors.public import Unstorable
 
 _HERE = "__here__"
 #: The attribute of a step's error that holds what it had sent to the graph's streams.
@@ -64,26 +62,24 @@ class Work:
 
 
 async def run_step(visit: Visit, work: Work, config: Any) -> Any:
-    what = f"the result of {visit.step}"
-
     async def mocked(answer: Body) -> Any:
-        return dump({"value": work.from_mock(await answer())}, what)
+        return dump({"value": work.from_mock(await answer())})
 
     async def body() -> Any:
         # In a task, so that the context variables that it sets are its own.
-        return dump(await asyncio.create_task(_Attempt(visit, work, config).outcome()), what)
+        return dump(await asyncio.create_task(_Attempt(visit, work, config).outcome()))
 
     try:
         record = await _recorded(visit, work, Mockable(body, work.arguments, mocked))
     except Exception as error:
-        callbacks.deliver(load(vars(error).pop(_OUTPUT, None) or [], what), config)
+        callbacks.deliver(load(vars(error).pop(_OUTPUT, None) or []), config)
         raise
     return finish(record, visit, work.state, config)
 
 
 def finish(record: Any, visit: Visit, state: Any, config: Any) -> Any:
     """Do in the handler what the record says that the step did."""
-    outcome = load(record, f"the result of {visit.step}")
+    outcome = load(record)
     callbacks.deliver(outcome.get("output", []), config)
     if "interrupt" in outcome:
         value, schema = outcome["interrupt"]
@@ -132,9 +128,8 @@ class _Attempt:
                 outcome = await self._ending(state.value, self._own_config(own))
         except Exception as error:
             if watching.fault is None:
-                with suppress(Unstorable):
-                    if items := self._output.items():
-                        vars(error)[_OUTPUT] = dump(items, "a stream")
+                if items := self._output.items():
+                    vars(error)[_OUTPUT] = dump(items)
                 raise
         if watching.fault is not None:
             raise watching.fault
@@ -146,7 +141,7 @@ class _Attempt:
             return {"value": await self._timed(state, config)}
         except GraphInterrupt as pause:
             if next(self._subgraphs) or next(self._tasks):
-                raise Refused(
+                raise NotInHandler(
                     f"The step {self._visit.step} was interrupted after it had started a graph or "
                     f"a task, whose work would be done again with the answer. Make it async, and "
                     f"{IN_HANDLER}."
@@ -216,7 +211,7 @@ class _Attempt:
             timeout=options.get("timeout"),
         )
         if getattr(function, OPTIONS, None):
-            raise Refused(
+            raise NotInHandler(
                 f"The task {task.name} has a step's options, which would not hold inside the step "
                 f"{self._visit.step}. Make its caller async, and {IN_HANDLER}."
             )

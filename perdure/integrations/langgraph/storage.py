@@ -23,10 +23,9 @@ _UUID_EPOCH = 0x01B21DD213814000
 
 async def _step(name: str, identity: dict[str, Any], call: Callable[[], Awaitable[Any]]) -> Any:
     async def body() -> Any:
-        return dump(await call(), what)
+        return dump(await call())
 
-    what = f"the result of {name}"
-    return load(await recorded(name, identity, body, {}), what)
+    return load(await recorded(name, identity, body, {}))
 
 
 def install() -> None:

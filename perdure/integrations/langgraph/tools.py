@@ -3,6 +3,7 @@
 import asyncio
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NoReturn
 
 import wrapt
@@ -12,6 +13,7 @@ from langchain_core.tools.base import _format_output
 from langgraph._internal._constants import CONFIG_KEY_RUNTIME
 from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt import ToolNode
+from langgraph.types import Command
 
 from perdure.integrations.common.retired import Retired
 from perdure.integrations.common.tool_calls import ToolCall
@@ -110,7 +112,7 @@ async def _call(plain: Any, node: Any, request: Any, kind: str, config: Any) -> 
         retired = Retired(name, visit.step)
         await retired.was_called(call["id"], _Call(name, visit.step, identity), is_defined=False)
         if call["id"] in retired.kept:
-            return finish(await retired.record(identity), visit, state, config)
+            return _answering(call, *finish(await retired.record(identity), visit, state, config))
         return await plain(request, kind, config)
     if (refusal := await _changed_since_approval(visit, call)) is not None:
         return ToolMessage(refusal, name=name, tool_call_id=call["id"], status="error")
@@ -123,17 +125,32 @@ async def _call(plain: Any, node: Any, request: Any, kind: str, config: Any) -> 
         own = replace(
             request, tool_call=call | {"args": Watched(call["args"]).value}, runtime=runtime
         )
-        return await _plain_execute(_with(node, _handle_tool_errors=False), own, kind, config)
+        bare = _with(node, _handle_tool_errors=False)
+        return [call["id"], await _plain_execute(bare, own, kind, config)]
 
     def from_mock(value: Any) -> Any:
-        return _format_output(value, None, call["id"], name, "success")
+        return [call["id"], _format_output(value, None, call["id"], name, "success")]
 
     given = (tool.metadata or {}).get(OPTIONS)
     options = own_options(given, invocation.settings.tool_step, f"the tool {name}")
-    if options is None:
-        return await answered(visit, config, state, lambda config: make(state, config))
-    work = Work(make, state, identity, options, call["args"], from_mock, tool.name)
-    return await answered(visit, config, state, lambda config: run_step(visit, work, config))
+    run = partial(make, state)
+    if options is not None:
+        work = Work(make, state, identity, options, call["args"], from_mock, tool.name)
+        run = partial(run_step, visit, work)
+    return _answering(call, *await answered(visit, config, state, run))
+
+
+def _answering(call: Any, made_as: str, result: Any) -> Any:
+    """After a fresh start, a call gets the result of an at-most-once call that had another id."""
+    found = [result] if made_as != call["id"] else []
+    for part in found:
+        if isinstance(part, ToolMessage) and part.tool_call_id == made_as:
+            part.tool_call_id = call["id"]
+        elif isinstance(part, Command):
+            found.append(part.update)
+        elif isinstance(part, dict | list | tuple):
+            found += part.values() if isinstance(part, dict) else part
+    return result
 
 
 async def _changed_since_approval(visit: Visit, call: Any) -> str | None:

@@ -1,17 +1,16 @@
-"""What nodes return, as plain data and back; and what they are given, as an identity."""
+"""What nodes return, in a form that can be stored; and what they are given, as an identity."""
 
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 from langchain_core.messages import BaseMessage
-from langchain_core.messages.base import TextAccessor
 from langgraph.store.base import Item, SearchItem
 from langgraph.types import Command, Interrupt, Overwrite, Send
 from pydantic import BaseModel
 
-from perdure_actors.lowlevel import Codec, flatten
-from perdure_actors.public import ConfigError, Unreadable, Unstorable
+from perdure_actors.lowlevel import flatten
+from perdure_actors.public import ConfigError, Unstorable
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _TAG = "$"
@@ -28,49 +27,32 @@ _HOLDERS: dict[type, tuple[str, ...]] = {
 _BY_NAME = {kind.__name__: kind for kind in _HOLDERS}
 
 
-def dump(value: Any, what: str) -> Any:
+def dump(value: Any) -> Any:
+    """The value with LangGraph's own objects as dicts. A step can store the rest as it is."""
     kind = type(value)
-    if kind in ATOMS:
-        return value
-    if kind is TextAccessor:  # what a message's `text` and StrOutputParser give
-        return str.__str__(value)
-    if kind is list:
-        return [dump(item, what) for item in value]
-    if kind is tuple:
-        return {_TAG: "tuple", "items": dump(list(value), what)}
+    if kind is list or kind is tuple:
+        return kind(map(dump, value))
     if kind is dict:
-        if _TAG not in value and all(type(key) is str for key in value):
-            return {key: dump(item, what) for key, item in value.items()}
-        return {_TAG: "dict", "items": dump([list(pair) for pair in value.items()], what)}
+        parts = {key: dump(item) for key, item in value.items()}
+        return {_TAG: "dict", "items": list(parts.items())} if _TAG in parts else parts
     if kind in _HOLDERS:
-        parts = {name: dump(getattr(value, name), what) for name in _HOLDERS[kind]}
-        return {_TAG: kind.__name__, **parts}
-    try:
-        return {_TAG: "value", "value": Codec.of(Any).dump(value, what)}
-    except Unstorable:
-        if (name := Codec.class_name(kind)) is None:
-            raise
-    return {_TAG: "class", "class": name, "value": Codec.of(kind).dump(value, what)}
+        return {
+            _TAG: kind.__name__,
+            **{name: dump(getattr(value, name)) for name in _HOLDERS[kind]},
+        }
+    return value
 
 
-def load(plain: Any, what: str) -> Any:
-    if type(plain) is list:
-        return [load(item, what) for item in plain]
-    if type(plain) is not dict:
-        return plain
-    tag = plain.get(_TAG)
-    if tag == "value":
-        return Codec.of(Any).load(plain["value"], what)
-    if tag == "class":
-        if (codec := Codec.of_class_name(plain["class"])) is None:
-            raise Unreadable(f"Cannot read {what}: import its class, {plain['class']}.")
-        return codec.load(plain["value"], what)
-    parts = {key: load(item, what) for key, item in plain.items() if key != _TAG}
-    if tag is None:
+def load(stored: Any) -> Any:
+    kind = type(stored)
+    if kind is list or kind is tuple:
+        return kind(map(load, stored))
+    if kind is not dict:
+        return stored
+    parts = {key: load(item) for key, item in stored.items()}
+    if (tag := parts.pop(_TAG, None)) is None:
         return parts
-    if tag in ("tuple", "dict"):
-        return tuple(parts["items"]) if tag == "tuple" else dict(parts["items"])
-    return _BY_NAME[tag](**parts)
+    return dict(parts["items"]) if tag == "dict" else _BY_NAME[tag](**parts)
 
 
 def outline(value: Any) -> Any:
@@ -78,7 +60,7 @@ def outline(value: Any) -> Any:
     kind = type(value)
     if kind in ATOMS:
         return value
-    if kind is TextAccessor:
+    if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, BaseMessage):
         return [value.type, outline(value.content), outline(getattr(value, "tool_calls", None))]

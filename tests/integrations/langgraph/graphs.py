@@ -320,8 +320,9 @@ def store_and_cache(**options):
         get_stream_writer()({"remembered": state["topic"]})
 
     async def route(state, store):
-        topic = (await store.asearch(("topics",)))[0].value["topic"]
-        return Send("write", {"topic": topic}) if len(state["log"]) < 2 else "__end__"
+        if len(state["log"]) == 2:
+            return "__end__"
+        return Send("write", (await store.asearch(("topics",)))[0].value)
 
     builder = StateGraph(Log).add_node(remember).add_node(write, cache_policy=CachePolicy())
     builder.add_edge(START, "remember").add_edge("write", "remember")

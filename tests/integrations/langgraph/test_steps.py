@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 from dataclasses import dataclass
+from unittest.mock import MagicMock
 
+import langsmith
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelRetryMiddleware, ToolRetryMiddleware
@@ -29,7 +31,18 @@ from perdure import (
     wait_signal,
 )
 from perdure.langgraph import as_step, durable, not_a_step
-from tests.integrations.langgraph.graphs import IN_HANDLER, asking, edit, find, line, llm, write
+from perdure_actors.api.steps import declared_steps
+from tests.integrations.langgraph.graphs import (
+    IN_HANDLER,
+    Answer,
+    Notes,
+    asking,
+    edit,
+    find,
+    line,
+    llm,
+    write,
+)
 from tests.integrations.replays import shown_text
 from tests.support.model_server import TOKENS
 
@@ -107,6 +120,17 @@ async def test_no_retry_policy_starts_an_at_most_once_task_again(handler):
     assert made == ["paid"]
 
 
+async def test_after_a_fresh_start_an_at_most_once_result_answers_the_new_call(handler, model):
+    agent = durable(create_agent(llm(), [refund_tool(made := [], at_most_once=True)]), "shop")
+    script, model.script = model.script, lambda request: 400 if request.results else script(request)
+    with pytest.raises(Exception, match="scripted"):
+        await handler(lambda: agent.ainvoke(asking("call refund")))
+    model.script = script
+    await handler.run.resume(fresh=True)
+    _, call, result, _ = (await handler.result())["messages"]
+    assert made == ["x"] and result.tool_call_id == call.tool_calls[0]["id"] == "call_1"
+
+
 async def test_a_tools_step_retries_before_the_model_is_told(handler):
     agent = durable(create_agent(llm(), [refund_tool(made := [], retry=Retry(2))]), "shop")
     result = await handler(lambda: agent.ainvoke(asking("call refund")))
@@ -175,6 +199,31 @@ async def test_callbacks_are_called_once_and_usage_survives_replay(handler):
     assert seen == ["write", "reply", "edit", "reply"]
 
 
+async def test_langsmith_hears_of_each_step_once(handler):
+    client = MagicMock(spec=langsmith.Client, otel_exporter=None)
+    agent = durable(create_agent(llm(), [find], middleware=[ToolRetryMiddleware()]), "shop")
+
+    async def work():
+        with langsmith.tracing_context(enabled=True, client=client):
+            await agent.ainvoke(asking("call find"))
+
+    await handler(work)
+    names = [call.kwargs["name"] for call in client.create_run.call_args_list]
+    assert names == ["model", "ChatOpenAI", "find", "model", "ChatOpenAI"]
+
+
+async def test_a_models_text_and_its_parsed_reply_can_be_returned(handler, model):
+    def ask(state):
+        reply = llm().with_structured_output(Answer, include_raw=True).invoke("hi")
+        text = reply["raw"].text
+        return {"log": [reply["raw"].additional_kwargs["parsed"], text, Notes([text]), reply]}
+
+    model.script, graph = lambda request: '{"item": "x"}', durable(line(ask), "post")
+    log = (await handler(lambda: graph.ainvoke({})))["log"]
+    assert log[:3] == [Answer(item="x"), '{"item": "x"}', Notes(['{"item": "x"}'])]
+    assert log[3]["raw"].additional_kwargs["parsed"] == log[0]
+
+
 async def test_a_nodes_timeout_does_not_count_the_wait_for_an_answer(handler):
     async def ask(state):
         if interrupt("hang?"):
@@ -222,18 +271,21 @@ async def test_a_change_to_the_context_is_refused(handler):
         await handler(lambda: durable(line(bump), "post").ainvoke({}, context=Context()))
 
 
-async def test_a_deploy_may_add_a_node_but_not_change_the_input_or_drop_a_tool(handler, model):
+async def test_a_deploy_may_add_a_node_but_parks_what_it_would_repeat(handler, model):
     def deployed(graph, input):
+        graph = durable(graph, "deployed")
+
         async def work():
-            result = await durable(graph, "post").ainvoke(input)
+            result = await graph.ainvoke(input)
             await wait_signal("end")
             return result
 
         return work
 
-    async def across(before, after):
+    async def across(before, after, gone=None):
         run = await handler.spawn(deployed(*before))
         await handler.kit.settle()
+        declared_steps.discard(gone)  # as in a new process
         handler.work = deployed(*after)
         await run.signal("end", None)
         return await handler.result()
@@ -241,10 +293,20 @@ async def test_a_deploy_may_add_a_node_but_not_change_the_input_or_drop_a_tool(h
     def first(state):
         return {"log": ["new"]}
 
+    def calling(name):
+        async def flow(input):
+            return await task(name=name)(lambda input: None)(input)
+
+        return entrypoint()(flow)
+
     result = await across((line(write), TOPIC), (line(first, write), TOPIC))
     assert result["log"] == ["new", "About write owls"] and len(model.requests) == 1
     with pytest.raises(RunParked):
         await across((line(write), TOPIC), (line(write), {"topic": "bats"}))
+    with pytest.raises(RunParked, match=r"deployed\.write"):
+        await across((line(write), TOPIC), (line(first), TOPIC), "deployed.write")
+    with pytest.raises(RunParked, match=r"deployed\.old"):
+        await across((calling("old"), TOPIC), (calling("new"), TOPIC), "deployed.old")
     old, new = create_agent(llm(), [find]), create_agent(llm(), [refund_tool([])])
     with pytest.raises(RunParked, match="the tool find"):
         await across((old, asking("call find")), (new, asking("call find")))

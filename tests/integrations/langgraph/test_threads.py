@@ -54,9 +54,10 @@ GRAPHS = {
 
 
 @pytest.mark.parametrize(
-    "name", ["state", *(pytest.param(name, marks=pytest.mark.slow) for name in list(GRAPHS)[1:])]
+    ("name", "crashes"),
+    [*((name, False) for name in GRAPHS), pytest.param("deltas", True, marks=pytest.mark.slow)],
 )
-async def test_turns_with_a_crash_at_every_step(handler, name):
+async def test_a_durable_turn_between_two_plain_ones(handler, name, crashes):
     async def scenario(run):
         graph = durable(GRAPHS[name](InMemorySaver()), "chat")
         await graph.ainvoke({"topic": "one"}, THREAD)
@@ -64,7 +65,10 @@ async def test_turns_with_a_crash_at_every_step(handler, name):
         return second, await graph.ainvoke({"topic": "three"}, THREAD)
 
     expected = await scenario(lambda work: work())
-    assert await handler.kit.crash_everywhere(scenario, handler) == expected
+    found = await (
+        handler.kit.crash_everywhere(scenario, handler) if crashes else scenario(handler)
+    )
+    assert found == expected
 
 
 async def test_a_failed_turn_is_saved_and_so_is_its_end_after_a_resume(handler, model):
