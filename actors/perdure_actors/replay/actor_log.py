@@ -141,6 +141,9 @@ class ActorLog:
         self.taken = mail.seq
         return mail
 
+    def has_begun(self, run: str) -> bool:
+        return any(isinstance(entry, kinds.Start) for entry in self.records.get(run, ()))
+
     def lacking(self, mail: Entry) -> tuple[int, int] | None:
         """The stretch that this mail's journal needs read, if any: after one number, up to another.
 

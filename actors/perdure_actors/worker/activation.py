@@ -145,8 +145,9 @@ class Activation(Owner):
             return
         if self.worker.draining:
             if committer.settled:
-                self.dispatcher.trim_before_release()
-                self.release(again=self.dispatcher.has_work, forget=self.dispatcher.forgettable)
+                if self.dispatcher.execution is None:
+                    self.dispatcher.state.trim_before_release()
+                self.release(again=self.dispatcher.has_work, forget=self._is_forgettable)
             return
         if attempts.without_slot:
             if self.take_slot():
@@ -211,6 +212,10 @@ class Activation(Owner):
         busy = attempts.running or attempts.starting or self.dispatcher.is_fetching
         return not (self.committer.closing or busy or self.trial)
 
+    @property
+    def _is_forgettable(self) -> bool:
+        return self.dispatcher.execution is None and self.dispatcher.state.is_forgettable
+
     def _linger(self) -> float:
         worker = self.worker
         crowded = len(worker.activations) > worker.slots.size + CROWD
@@ -235,8 +240,9 @@ class Activation(Owner):
             return
         if self.attempts.without_slot and self.attempts.has_permit:
             self.committer.commit.has_permit()
-        self.dispatcher.trim_before_release()
-        self.release(again=again, forget=self.dispatcher.forgettable)
+        if self.dispatcher.execution is None:
+            self.dispatcher.state.trim_before_release()
+        self.release(again=again, forget=self._is_forgettable)
 
     def stalled(self) -> None:
         """Its slot goes to actors that are wholly in Redis, and its lease is not worth a wait."""

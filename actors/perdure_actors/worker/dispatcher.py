@@ -1,11 +1,7 @@
 """Whose turn it is in an actor: taking mail, driving its run, and ending or parking that."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from itertools import islice
 
-from perdure_actors.api.system_actors import is_system_actor, system_type
-from perdure_actors.client.queries import children_to_take_over
 from perdure_actors.model.definitions import Definition
 from perdure_actors.model.hooks import RunInfo
 from perdure_actors.model.messages import refusal
@@ -13,12 +9,13 @@ from perdure_actors.model.options import DEFAULT_QUEUE
 from perdure_actors.model.side_queues import Resting
 from perdure_actors.replay.execution import Execution, sealed_failure, write_end
 from perdure_actors.replay.journal import Journal
-from perdure_actors.replay.live_state import LiveState, NewerState
+from perdure_actors.replay.live_state import NewerState
 from perdure_actors.worker.attempts import StepRunner, record_stop
+from perdure_actors.worker.earlier import EarlierRecords
 from perdure_actors.worker.interfaces import Holder
+from perdure_actors.worker.state_keeper import StateKeeper
 from perdure_actors.worker.takes import Takes
-from perdure_actors.worker.trimming import Trimming
-from perdure_streams.errors import HistoryTrimmed, PerdureError, Unreadable
+from perdure_streams.errors import PerdureError
 from perdure_streams.process import clock
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commits import Commit
@@ -32,9 +29,7 @@ from perdure_streams.protocol.constants import (
     REFUSED_STALE,
 )
 from perdure_streams.protocol.entries import Entry
-from perdure_streams.protocol.ids import split_address
 from perdure_streams.protocol.limits import CRASHES_TO_PARK, CRASHES_TO_THIN, MIB
-from perdure_streams.store.operations import reading
 
 # More than is ever shown, so that the sanitizer sees what follows the point where it cuts.
 REASON_CHARS = 10_000
@@ -62,19 +57,15 @@ class Dispatcher:
         self._trial = 0
         #: The last commit whose answer may be that the run's project is at its cap.
         self.seat_asked = 0
-        self._live_state: LiveState | None = None
+        self.state = StateKeeper(self.worker, self.committer, self.is_task)
         self._records: list[Entry] = []
         self._fed = 0
-        self._history: tuple[int, list[Entry] | None] = (0, None)
+        self._earlier: EarlierRecords | None = None
         self._phase: tuple[str, str] | None = None
-        address = self.committer.address
-        self._compact = is_system_actor(address)
-        self._trimming = Trimming(address) if self._compact else None
         #: The commit that held back signals to the run that is ending, if one has.
         self._closing = 0
         #: Whether to let go of the actor before another turn, once no thread is left running.
         self._leaving = False
-        self._children: dict[str, list[str]] = {}
         self._takes: Takes | None = None
 
     @property
@@ -93,25 +84,12 @@ class Dispatcher:
     @property
     def is_fetching(self) -> bool:
         """Whether it is reading what a resumed run had recorded."""
-        return self._history[0] > 0 and self._history[1] is None
+        return self._earlier is not None and self._earlier.entries is None
 
     @property
     def reload_seconds(self) -> float:
         """Roughly what it would cost another owner to get to where this one is."""
         return max(self._cost, RECORD_SECONDS * len(self._records))
-
-    @property
-    def forgettable(self) -> bool:
-        """Whether it is a system actor with nothing to remember."""
-        if not self._compact or self.execution is not None:
-            return False
-        live_state = self._live_state
-        # It may have been taken over after its last turn.
-        if live_state is None and (kind := system_type(self.committer.address)):
-            with suppress(Unreadable):
-                stored = self.committer.actor_log.copy_state()
-                live_state = LiveState(kind, "", self.worker.store.vault, *stored)
-        return live_state is not None and live_state.is_blank
 
     def drop(self) -> None:
         execution, self.execution = self.execution, None
@@ -154,8 +132,9 @@ class Dispatcher:
             return False
         if len(commit.entries) >= COMMIT_ENTRIES or commit.size >= COMMIT_BYTES:
             return False
-        wanted = actor_log.wants_snapshot or (self._trimming and self._trimming.is_due(actor_log))
-        if wanted and not self._snapshot():
+        trimming = self.state.trimming
+        wanted = actor_log.wants_snapshot or (trimming and trimming.is_due(actor_log))
+        if wanted and not self.state.snapshot():
             return False
         mail = actor_log.next_mail()
         if mail is None or self.worker.draining:
@@ -205,31 +184,10 @@ class Dispatcher:
 
     def _earlier_records(self, mail: Entry, stretch: tuple[int, int]) -> list[Entry] | None:
         """What the actor log lacks of a run's records, or None while that is being fetched."""
-        if self._history[0] != mail.seq:
-            self._history = (mail.seq, None)
-            self.worker.store.spawn(self._fetch_history, mail, stretch, self._activation.wake)
-        return self._history[1]
-
-    async def _fetch_history(
-        self, mail: Entry, stretch: tuple[int, int], wake: Callable[[], None]
-    ) -> None:
-        store, address = self.worker.store, self.committer.address
-
-        async def fetch() -> None:
-            entries = reading.history(store, address, *stretch, patient=True)
-            earlier = [entry async for entry in entries if entry.run == mail.run]
-            journal = self.committer.actor_log.journal(mail, earlier)
-            if journal.start is None:
-                self._children = await children_to_take_over(store, journal)
-            self._history = (mail.seq, earlier)
-
-        try:
-            await self.committer.patiently(fetch)
-        except (HistoryTrimmed, Unreadable):
-            self._history = (mail.seq, [])
-        except PerdureError:
-            self.committer.abandon()
-        wake()
+        if self._earlier is None or self._earlier.mail.seq != mail.seq:
+            self._earlier, store = EarlierRecords(mail), self.worker.store
+            store.spawn(self._earlier.fetch, store, self.committer, stretch, self._activation.wake)
+        return self._earlier.entries
 
     def _admit(self, mail: Entry, journal: Journal) -> Definition | None:
         """The code for this mail, if it is to run here and now. Otherwise this deals with it."""
@@ -258,26 +216,11 @@ class Dispatcher:
             )
         elif journal.compensated:
             self._refuse(mail, REFUSED_COMPENSATED)
-        elif type(mail) is kinds.Resume and self._is_stale(mail, journal, definition):
+        elif type(mail) is kinds.Resume and self.state.is_stale(mail, journal, definition):
             self._refuse(mail, REFUSED_STALE)
         else:
             return definition
         return None
-
-    def _is_stale(self, mail: Entry, journal: Journal, definition: Definition) -> bool:
-        """Whether a run that was ahead of this resume in the mailbox has changed the state.
-
-        A migration does so too, for a run whose kept changes would have to be undone.
-        """
-        return journal.start is not None and (
-            journal.start.seq < mail.seq < self.committer.actor_log.changed_at
-            or (journal.undo is not None and not self._can_undo(journal.undo, definition))
-        )
-
-    def _can_undo(self, undo: kinds.Undo, definition: Definition) -> bool:
-        """The run's end, which has the changes, is the entry after this one."""
-        same_version = definition.actor is not None and definition.actor.version == undo.version
-        return same_version and self.committer.actor_log.changed_at <= undo.seq + 1
 
     def _refuse(self, mail: Entry, status: str) -> None:
         vault = self.worker.store.vault
@@ -299,32 +242,20 @@ class Dispatcher:
     def _start(self, mail: Entry, definition: Definition, journal: Journal) -> None:
         committer, worker = self.committer, self.worker
         actor_log, vault = committer.actor_log, worker.store.vault
-        if definition.actor is not None and self._live_state is None:
-            key = split_address(committer.address)[1]
-            self._live_state = LiveState(definition.actor, key, vault, *actor_log.take_state())
-            # Defaults and migrations may differ from one load to the next, so they are stored
-            # before anything depends on them, unless the run has built on the old state already.
-            if "commit.1" not in journal.outcomes and (patch := self._live_state.patch()):
-                committer.commit.append(kinds.State(mail.run, patch=patch))
-                self._activation.barrier = committer.building
-        if journal.undo is not None and self._live_state is not None:
-            commit = committer.commit
-            if self._can_undo(journal.undo, definition):
-                undone = kinds.State(mail.run, patch=self._live_state.undo(journal.undo.payload))
-                commit.kept(mail.run, commit.append(undone))
-            commit.append(kinds.Undo(mail.run))
+        if definition.actor is not None and self.state.prepare(mail, definition, journal):
             self._activation.barrier = committer.building
+        fetched = self._earlier if self._earlier and self._earlier.mail.seq == mail.seq else None
         known = self.lease.seen if mail.run == self.lease.active else 0
         execution = self.execution = Execution(
             worker.registry, vault, definition, committer.address, committer.incarnation, mail,
-            journal, self._live_state, committer.batcher.now(), actor_log.seen, known,
-            self._children,
+            journal, self.state.live, committer.batcher.now(), actor_log.seen, known,
+            fetched.children if fetched else None,
         )  # fmt: skip
         execution.replay.loop.on_fault = self._activation.wake_from_thread
         actor_log.take_mail()
         self.has_run = True
-        self.runs[mail.run], self._phase, self._compact = execution.info, None, definition.compact
-        self._history, self._children, self._closing = (0, None), {}, 0
+        self.runs[mail.run], self.state.compact = execution.info, definition.compact
+        self._phase, self._earlier, self._closing = None, None, 0
 
     def _drive_replay(self) -> None:
         assert self.execution is not None
@@ -485,58 +416,14 @@ class Dispatcher:
         cancels, actor_log.cancels = actor_log.cancels, []
         for cancel in cancels:
             mail, records = cancel.mail, actor_log.records.get(cancel.run, ())
-            begun = self._has_begun(cancel.run)
+            begun = actor_log.has_begun(cancel.run)
             if mail > actor_log.taken and mail not in actor_log.ended and not begun and records:
                 actor_log.ended.add(mail)
                 self._end_unrun(cancel.run, mail, cancel.name or "all")
 
-    def _has_begun(self, run: str) -> bool:
-        return any(
-            isinstance(entry, kinds.Start)
-            for entry in self.committer.actor_log.records.get(run, ())
-        )
-
     def _end_unrun(self, run: str, mail: int, how: str) -> None:
         write_end(self.committer.commit, run, mail, PHASE_CANCELLED)
         self.committer.commit.cancel_children(run, how)
-
-    def trim_before_release(self) -> None:
-        """Nobody may hold a system actor again for long, so its history goes now."""
-        if self._trimming and self.execution is None and self.committer.actor_log.has_grown:
-            with suppress(Unreadable):  # its next message finds that out, and parks it
-                self._snapshot()
-
-    def _snapshot(self) -> bool:
-        """Returns False if it has to wait for what is uncommitted."""
-        committer, actor_log, live_state = (
-            self.committer,
-            self.committer.actor_log,
-            self._live_state,
-        )
-        # A system actor may have been taken over with nothing left to do but this.
-        if not self.is_task and (live_state.adrift if live_state else not self._trimming):
-            return True
-        if not committer.settled:
-            return False
-        mail = actor_log.next_mail()
-        # A task has no state: its snapshot serves only to leave earlier generations behind.
-        if self.is_task and (
-            mail is None or not isinstance(mail, kinds.Continue) or self._has_begun(mail.run)
-        ):
-            return True
-        if self._trimming:
-            self._trimming.done()
-        if live_state:
-            state, version = live_state.stored, live_state.kind.version
-        else:
-            state, version = ({}, 0) if self.is_task else actor_log.copy_state()
-        trim = actor_log.oldest_needed - 1 if self._compact else 0
-        if trim and self.is_task and isinstance(mail, kinds.Continue):
-            trim = min([trim, mail.seen, *(seq - 1 for seq in mail.unread.values())])
-        snapshot = actor_log.snapshot(state, version, alone=self._compact or self.is_task)
-        if len(snapshot) < self.worker.refused_snapshot:
-            committer.commit.snapshot(actor_log.seen, snapshot, trim, actor_log.oldest_needed)
-        return True
 
     def _hand_back(self, mail: Entry, journal: Journal, version: int, code: str) -> None:
         assert journal.message is not None
