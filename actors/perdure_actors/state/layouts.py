@@ -38,8 +38,13 @@ class Layout:
 
     def revived(self, plain: Any) -> Any:
         """The stored value, or a copy of it in which the described objects are built."""
-        keyed = self.container is dict and type(plain) is dict
-        if is_described(plain) or (keyed and is_described(list(plain.values()))):
+        kind = type(plain)
+        if kind is not list and kind is not dict:
+            return plain
+        # Each item was stored by itself, and shows at its own top whether it is described.
+        items = plain if kind is list else list(plain.values())
+        lists = (item for item in items if type(item) is list)
+        if (kind is dict and is_described(plain)) or any(map(is_described, (items, *lists))):
             return self.codec.revive(plain, self.what)
         return plain
 

@@ -48,6 +48,7 @@ from perdure_streams.protocol.limits import PAYLOAD_BYTES, STATE_BYTES
 _PLAIN = Flattener()
 _FULL = TypedFlattener(lean=False)
 _LEAN = TypedFlattener(lean=True)
+_CONTAINERS = frozenset({dict, list})
 _ANYTHING = (Any, object, inspect.Parameter.empty)
 # Pydantic's other messages are made of the schema alone; these may quote the input.
 _QUOTING = ("value_error", "assertion_error", "union_tag_invalid", "_parsing", "timezone_offset")
@@ -108,7 +109,7 @@ class Codec:
             return value
         if not checked:
             check_expansion(value, what)
-        if not lean and has_loose_attributes(value):
+        if not lean and type(value) not in _CONTAINERS and has_loose_attributes(value):
             with suppress(Unstorable):
                 return self._described(value, what, _FULL)
         return self._dump(value, what, _LEAN if lean else _FULL)
@@ -200,8 +201,13 @@ class Codec:
         return {each: copier(schema, each) if self._by_types else None for each in (_LEAN, _FULL)}
 
     @cached_property
+    def _outer_classes(self) -> tuple[type, ...]:
+        return outer_classes(self._schema)
+
+    @property
     def _reviver(self) -> Reviver:
-        return Reviver(self._classes, outer_classes(self._schema), _deserialize)
+        """A new one for each value, since a module may have been reloaded in between."""
+        return Reviver(self._classes, self._outer_classes, _deserialize)
 
     @cached_property
     def _fit(self) -> Callable[..., Any]:
@@ -220,24 +226,15 @@ class Codec:
 
     def _dump(self, value: Any, what: str, flattener: TypedFlattener) -> Any:
         try:
-            return self._by_annotation(value, what, flattener)
+            return self._bare(value, what, flattener)
         except Unstorable:
             pass
+        with suppress(Exception):
+            return self._serialized(value, what)
         if self.itemwise and type(value) is list and len(value) > 1:
             with suppress(Unstorable):  # the whole list then gives the error its place
                 return [self._dump([item], what, flattener)[0] for item in value]
         return self._described(value, what, flattener)
-
-    def _by_annotation(self, value: Any, what: str, flattener: TypedFlattener) -> Any:
-        try:
-            return self._bare(value, what, flattener)
-        except Unstorable as refusal:
-            if not self._untyped:  # some types load only from what their own serializer writes
-                with suppress(Exception):
-                    written = self._serialized(value)
-                    check_expansion(written, what, STATE_BYTES)
-                    return self._tried(value, _flatten(_FULL.flatten, written, what), what)
-            raise refusal from None
 
     def _bare(self, value: Any, what: str, flattener: TypedFlattener) -> Any:
         if self._untyped:
@@ -249,8 +246,13 @@ class Codec:
                 pass  # the full round trip below accepts the value, or explains why not
         return self._tried(value, _flatten(flattener.flatten, value, what), what)
 
-    def _serialized(self, value: Any) -> Any:
-        return self._adapter.dump_python(value, round_trip=True, by_alias=False, warnings=False)
+    def _serialized(self, value: Any, what: str) -> Any:
+        """Some types load only from what their own serializer writes."""
+        if self._untyped:
+            raise Unstorable(f"Cannot store {what} by an annotation, since it has none.")
+        written = self._adapter.dump_python(value, round_trip=True, by_alias=False, warnings=False)
+        check_expansion(written, what, STATE_BYTES)
+        return self._tried(value, _flatten(_FULL.flatten, written, what), what)
 
     def _tried(self, value: Any, plain: Any, what: str) -> Any:
         """Return `plain` if it loads as `value` again, and raise `Unstorable` if not."""
@@ -311,7 +313,10 @@ def flatten(value: Any, what: str, limit: int = PAYLOAD_BYTES) -> Any:
 
 
 def _serialize(value: Any) -> Any:
-    return codec_for(type(value))._by_annotation(value, "", _FULL)
+    codec = codec_for(type(value))
+    with suppress(Unstorable):
+        return codec._bare(value, "", _FULL)
+    return codec._serialized(value, "")
 
 
 def _deserialize(cls: type, plain: Any) -> Any:

@@ -11,7 +11,6 @@ needs no search. A container with objects further down is wrapped, with None for
 from collections.abc import Callable, Collection
 from enum import Enum
 from itertools import repeat
-from operator import contains
 from typing import Any
 
 from pydantic import BaseModel
@@ -33,7 +32,6 @@ from perdure_streams.codec.storables import CONVERSIONS
 from perdure_streams.codec.type_names import Name, UnknownClass, find_type, type_name
 
 CLASS, VALUE = Mark.CLASS, Mark.VALUE
-_ONLY_DICT = frozenset({dict})
 _set = object.__setattr__
 
 
@@ -45,10 +43,14 @@ def is_described(plain: Any) -> bool:
     kind = type(plain)
     if kind is dict:
         return CLASS in plain
-    if kind is not list or dict not in (kinds := set(map(type, plain))):
+    if kind is not list:
         return False
-    rows = plain if kinds == _ONLY_DICT else [item for item in plain if type(item) is dict]
-    return any(map(contains, rows, repeat(CLASS)))
+    try:
+        return any(map(dict.__contains__, plain, repeat(CLASS)))
+    except TypeError:  # not all of them are dicts
+        return dict in set(map(type, plain)) and any(
+            CLASS in item for item in plain if type(item) is dict
+        )
 
 
 def _has_schema(cls: type) -> bool:
@@ -219,8 +221,7 @@ class Reviver:
         if (cls := self._found.get(name)) is None:
             if not isinstance(cls := find_type(name, self._known), type):
                 raise UnknownClass(name)
-            if "<locals>" not in str(name):  # which the next call of its function makes anew
-                self._found[name] = cls
+            self._found[name] = cls
         return cls
 
     def _object(self, plain: dict[Any, Any], inside: bool) -> Any:

@@ -46,6 +46,8 @@ def type_name(kind: Any) -> Name:
 
 def find_type(name: Name, known: Collection[type]) -> Any:
     """`known` are the classes of the annotation, which may be local to a function."""
+    if isinstance(name, str) and (found := find_class(*name.partition(":")[::2])):
+        return found
     for cls in (*known, *CONVERSIONS):
         if type_name(cls) == name:
             return cls
@@ -68,8 +70,6 @@ def find_type(name: Name, known: Collection[type]) -> Any:
         variable = getattr(sys.modules.get(module), "__dict__", {}).get(qualname)
         if isinstance(variable, TypeVar):
             return variable
-    elif found := find_class(module, qualname):
-        return found
     else:
         for base in known:
             if local := find_subclasses(base, module, qualname):
