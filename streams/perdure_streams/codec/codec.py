@@ -41,7 +41,7 @@ from perdure_streams.codec.schemas import (
     rebuilds,
     unchanged_types,
 )
-from perdure_streams.codec.type_names import UnknownClass
+from perdure_streams.codec.type_names import UnknownClass, check_names
 from perdure_streams.errors import ConfigError, Unreadable, Unstorable
 from perdure_streams.protocol.limits import PAYLOAD_BYTES, STATE_BYTES
 
@@ -271,9 +271,11 @@ class Codec:
 
         A description holds all there is, so two of them can be compared in place of the objects.
         """
-        describe = Describer(flattener, _serialize).describe
+        describer = Describer(flattener, _serialize)
+        describe = describer.describe
         plain = _flatten(describe, value, what)
         try:
+            check_names(describer.classes, self._classes)
             back = self._reviver.revive(plain)
             back = self._fit(back, strict=False, by_alias=False, by_name=True)
             again = describe(back)

@@ -4,27 +4,21 @@
 """
 
 import dataclasses
-from array import array
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime, time
 from decimal import Decimal
-from itertools import chain, compress, repeat
-from operator import attrgetter, is_, itemgetter
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from perdure_streams.codec.packing import ATOMS
 from perdure_streams.codec.records import ROW_STATE
 
 _EXACT = frozenset({type(None), bool, int, str, bytes})
 _BY_REPR = frozenset({float, complex, Decimal, datetime, time})
 _HIDDEN = attrgetter("__pydantic_private__", "__pydantic_extra__")
-_FIELDS = attrgetter("__dict__")
 _MISSING = object()
-_MOST_KINDS = 12  # each type in a list costs another pass over the list
 
 
 class Difference(NamedTuple):
@@ -92,72 +86,10 @@ def _in_sets(given: Any, back: Any) -> Difference | None:
 def _in_sequences(given: Any, back: Any) -> Difference | None:
     if len(given) != len(back):
         return Difference("", given, back)
-    if len(given) > 8 and _plainly_same(given, back):
-        return None
     for index, (item, twin) in enumerate(zip(given, back, strict=True)):
         if item is not twin and (found := difference(item, twin)):
             return found.under(f"[{index}]")
     return None
-
-
-def _plainly_same(given: Any, back: Any) -> bool:
-    """Compares long lists one level of nesting at a time, with no loop in Python over the items.
-
-    False does not prove a difference: the caller then compares them item by item.
-    """
-    kinds = list(map(type, given))
-    if kinds != list(map(type, back)):
-        return False
-    distinct = set(kinds)
-    if distinct <= _EXACT:
-        return bool(given == back)
-    if len(distinct) == 1:
-        return _all_same(kinds[0], given, back)
-    if len(distinct) > _MOST_KINDS:
-        return False
-    for kind in distinct:
-        chosen = list(map(is_, kinds, repeat(kind)))
-        if not _all_same(kind, list(compress(given, chosen)), list(compress(back, chosen))):
-            return False
-    return True
-
-
-def _all_same(kind: type, given: Any, back: Any) -> bool:
-    if kind in _EXACT:
-        return bool(given == back)
-    if kind is float:
-        return array("d", given).tobytes() == array("d", back).tobytes()
-    if kind is list or kind is tuple or kind is dict:
-        return (
-            list(map(len, given)) == list(map(len, back))
-            and _plainly_same(_joined(given), _joined(back))
-            and (
-                kind is not dict
-                or _plainly_same(_joined(map(dict.values, given)), _joined(map(dict.values, back)))
-            )
-        )
-    if BaseModel in kind.__mro__:
-        return _same_models(given, back)
-    return not any(map(difference, given, back)) if kind in ATOMS else all(map(is_, given, back))
-
-
-def _joined(containers: Iterable[Any]) -> list[Any]:
-    return list(chain.from_iterable(containers))
-
-
-def _same_models(given: Any, back: Any) -> bool:
-    rows, twins = list(map(_FIELDS, given)), list(map(_FIELDS, back))
-    if len({*map(len, rows), *map(len, twins)}) > 1:
-        return False
-    if any(chain.from_iterable(map(_HIDDEN, chain(given, back)))):
-        return False
-    try:
-        return all(
-            _plainly_same(list(map(field, rows)), list(map(field, twins)))
-            for field in map(itemgetter, rows[0])
-        )
-    except KeyError:
-        return False
 
 
 def _in_models(given: BaseModel, back: BaseModel) -> Difference | None:

@@ -77,6 +77,8 @@ class Describer(Flattener):
         self._typed, self._serialize = typed, serialize
         self._bare_text = bare_text  # whether a subclass of str counts as its text alone
         self._objects = 0
+        #: The classes of the objects so far.
+        self.classes: set[type] = set()
         self._open_rows: list[int] = []
 
     def describe(self, value: Any) -> Any:
@@ -111,6 +113,7 @@ class Describer(Flattener):
         if self._bare_text and _is_text(value):
             return str.__str__(value)
         self._objects += 1
+        self.classes.add(kind)
         if conversion := CONVERSIONS.get(kind):
             try:
                 converted = conversion.dump(value)

@@ -44,6 +44,15 @@ def type_name(kind: Any) -> Name:
     return f"~{getattr(kind, '__module__', '')}:{getattr(kind, '__name__', '')}"
 
 
+def check_names(classes: Collection[type], known: Collection[type]) -> None:
+    """Raise `UnknownClass` for a class whose name leads to another one."""
+    for cls in classes:
+        name = type_name(cls)
+        # A local or generic class may be made anew, and is then the same in all but identity.
+        if isinstance(name, str) and "<locals>" not in name and find_type(name, known) is not cls:
+            raise UnknownClass(name)
+
+
 def find_type(name: Name, known: Collection[type]) -> Any:
     """`known` are the classes of the annotation, which may be local to a function."""
     if isinstance(name, str) and (found := find_class(*name.partition(":")[::2])):

@@ -202,6 +202,12 @@ def test_a_local_class_has_to_be_reached_from_the_annotation():
         codec_for(Any).dump(Cat(name="a"), "it")
 
 
+def test_a_class_whose_name_leads_to_another_is_refused():
+    twin = dataclass(type("Spot", (), {"__annotations__": {"x": int}, "__module__": __name__}))
+    with pytest.raises(Unstorable, match="Spot could not be found again"):
+        codec_for(Any).dump(twin(1), "it")
+
+
 class Address(BaseModel):
     city: str = Field(alias="City")
 
