@@ -10,7 +10,7 @@ from perdure_actors.model.context import context_for
 from perdure_actors.model.definitions import Definition, Registry
 from perdure_actors.model.options import UNTIL_AVAILABLE, Budget, top_up_amounts
 from perdure_actors.model.status import Event, Status
-from perdure_streams.codec.codec import codec_for, flatten
+from perdure_streams.codec.codec import codec_for, flatten_or_describe
 from perdure_streams.errors import InvalidArguments
 from perdure_streams.protocol import commands
 from perdure_streams.protocol.ids import check_key
@@ -80,7 +80,7 @@ class Run(Generic[T_co]):
     async def signal(self, name: str, value: object = None) -> None:
         """Send a value to `wait_signal`. It is kept until the run takes it."""
         name = check_key("The name of a signal", name)
-        plain = flatten(value, f"the signal {name}")
+        plain = flatten_or_describe(value, f"the signal {name}")
         await context_for(self._registry).signal(self.id, name, plain)
 
     async def cancel(self, force: bool = False) -> None:

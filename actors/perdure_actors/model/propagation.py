@@ -5,7 +5,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from perdure_streams.codec.codec import codec_for
-from perdure_streams.errors import ConfigError
+from perdure_streams.codec.described import is_described
+from perdure_streams.errors import ConfigError, Unstorable
 from perdure_streams.vault import Vault
 
 #: The option of a message that holds them, sealed.
@@ -33,6 +34,12 @@ class Propagation:
             for name, variable in self.variables.items()
             if (value := variable.get(_UNSET)) is not _UNSET
         }
+        for name, plain in values.items():
+            if is_described(plain):  # every worker restores these, whatever it has imported
+                raise Unstorable(
+                    f"Cannot store the context variable {name}: it holds an object. Set it to "
+                    "strings, numbers, lists or dicts."
+                )
         if values:
             options[OPTION] = vault.seal(values, "The context to propagate", MOST_BYTES)
 

@@ -9,7 +9,7 @@ from perdure_actors.arguments.callables import plain_result
 from perdure_actors.model.origins import variant_of
 from perdure_actors.replay.matching import Shared
 from perdure_actors.replay.scope import Scope
-from perdure_streams.codec.codec import flatten
+from perdure_streams.codec.codec import flatten_or_describe
 from perdure_streams.codec.exceptions import load_exception
 from perdure_streams.errors import Unreadable
 from perdure_streams.protocol import entries as kinds
@@ -25,7 +25,9 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
         identity = scope.list_cache.identify(plain)
     else:
         what = f"the identity of step {step.name}"
-        identity = plain = flatten(plain_result(step.identity(*args, **kwargs), what), what)
+        identity = plain = flatten_or_describe(
+            plain_result(step.identity(*args, **kwargs), what), what
+        )
     digest = vault.digest([step.name, identity]).hex()
     origin = _variant_of(scope, step) if step.constants else step.stored_origin
     effect = effect_digest(scope, step.name, step.effect(*args, **kwargs)) if step.effect else ""
@@ -78,7 +80,9 @@ def _variant_of(scope: Scope, step: Step[..., Any]) -> list[Any]:
 
 
 def effect_digest(scope: Scope, step: str, effect: object) -> str:
-    return scope.vault.digest([step, flatten(effect, f"the effect of step {step}")]).hex()
+    return scope.vault.digest(
+        [step, flatten_or_describe(effect, f"the effect of step {step}")]
+    ).hex()
 
 
 def _two_functions(name: str, record: Entry) -> str:

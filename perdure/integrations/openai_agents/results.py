@@ -49,7 +49,7 @@ def load(record: dict[str, Any]) -> Any:
     if "pairs" in record:
         return {load(key): load(item) for key, item in record["pairs"]}
     if "class" not in record:
-        return record["value"]
+        return Codec.of(Any).load(record["value"], _RESULT)
     if (codec := Codec.of_class_name(record["class"])) is None:
         raise Unreadable(
             f"A tool returned a {'.'.join(record['class'])}, and the code no longer has that "

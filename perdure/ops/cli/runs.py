@@ -17,7 +17,7 @@ from perdure.ops.inspect.views import sanitized, state_view
 from perdure_actors.client.listing import Filter, actor_keys, statuses
 from perdure_actors.errors import RunNotFound
 from perdure_actors.model.status import Status
-from perdure_streams.codec.codec import flatten
+from perdure_streams.codec.codec import flatten_or_describe
 from perdure_streams.protocol.ids import actor_address, check_key
 from perdure_streams.protocol.tags import parse_tags
 from perdure_streams.store.operations import reading
@@ -133,7 +133,8 @@ def state(
     async def read(app: App) -> dict[str, Any]:
         await existing_actor(app, type_name, key, at)
         actor = await app.state(kind.cls, key, at)
-        return state_view(flatten(dict(actor), "the state"), app.sanitizer)
+        state = {name: flatten_or_describe(value, "the state") for name, value in actor}
+        return state_view(state, app.sanitizer)
 
     fields = connected(target, read)
     if as_json:

@@ -16,7 +16,7 @@ from perdure.ops.inspect.views import jsonable
 from perdure_actors.client.stuck import why_stuck
 from perdure_actors.model.definitions import Target
 from perdure_actors.model.options import Options, check_when_busy, checked
-from perdure_streams.codec.codec import flatten
+from perdure_streams.codec.codec import flatten_or_describe
 from perdure_streams.codec.exceptions import error_line
 from perdure_streams.errors import PerdureError, Unavailable
 
@@ -102,7 +102,7 @@ async def _result(app: App, run_id: str) -> Any:
     except Exception as error:
         reason = app.sanitizer.text(error_line(error))
         raise PerdureError(f"The run {run_id} has no result. {reason}") from None
-    return jsonable(app.sanitizer.view(flatten(value, "the result")))
+    return jsonable(app.sanitizer.view(flatten_or_describe(value, "the result")))
 
 
 def signal(

@@ -308,8 +308,13 @@ def flatten(value: Any, what: str, limit: int = PAYLOAD_BYTES) -> Any:
     if type(value) in SAFE:
         return value
     check_expansion(value, what, limit)
+    return _flatten(_FULL.flatten, value, what)
+
+
+def flatten_or_describe(value: Any, what: str) -> Any:
+    """The same, or else the described form, for a value that a codec will load, or nothing will."""
     try:
-        return _flatten(_FULL.flatten, value, what)
+        return flatten(value, what)
     except Unstorable:
         return codec_for(Any).dump(value, what, checked=True)
 

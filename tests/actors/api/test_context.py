@@ -173,7 +173,9 @@ async def test_the_blocking_client_propagates_too(app):
         assert await asyncio.to_thread(view) == ["public", "req-9"]
 
 
-@pytest.mark.parametrize(("value", "error"), [(object(), Unstorable), (10**6, LimitExceeded)])
+@pytest.mark.parametrize(
+    ("value", "error"), [(object(), Unstorable), (Retry(), Unstorable), (10**6, LimitExceeded)]
+)
 async def test_a_value_that_cannot_travel_is_refused_at_the_call(app, value, error):
     @app.task
     async def job() -> None: ...

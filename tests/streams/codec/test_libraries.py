@@ -26,7 +26,7 @@ from perdure_actors.arguments.list_cache import ListCache
 from perdure_actors.arguments.signature import Signature
 from perdure_actors.state.patches import apply_patch
 from perdure_actors.state.tracker import Tracker, load_state
-from perdure_streams.codec.codec import codec_for, flatten
+from perdure_streams.codec.codec import codec_for, flatten_or_describe
 from perdure_streams.codec.compare import difference
 from perdure_streams.codec.exceptions import dump_exception, load_exception
 from perdure_streams.codec.packing import canonical, pack, unpack
@@ -245,7 +245,7 @@ def test_langchains_text_is_a_str_where_that_is_annotated():
 
 
 def test_an_array_can_be_a_signal():
-    plain = stored(flatten({"vector": np.arange(3)}, "it"))
+    plain = stored(flatten_or_describe({"vector": np.arange(3)}, "it"))
     assert codec_for(dict[str, np.ndarray]).load(plain, "it")["vector"].tolist() == [0, 1, 2]
 
 
