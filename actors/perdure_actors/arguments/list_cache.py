@@ -7,7 +7,7 @@ identity is the same whether or not anything was remembered.
 
 from typing import Any, NamedTuple
 
-from perdure_actors.state.mutations import Watch, identities
+from perdure_actors.state.mutations import Watch, same_objects
 from perdure_streams.codec.codec import Codec
 from perdure_streams.codec.packing import abridged, block_digest
 
@@ -18,8 +18,7 @@ BLOCK = 32
 class _Block(NamedTuple):
     """`BLOCK` neighbouring items of a list, with their plain form and its digest."""
 
-    items: tuple[Any, ...]  # kept alive, so that no other object gets their ids
-    ids: bytes
+    items: tuple[Any, ...]
     watch: Watch
     plain: list[Any]
     digest: bytes
@@ -39,10 +38,10 @@ class _History:
         for index, at in enumerate(range(0, end, BLOCK)):
             items = tuple(given[at : at + BLOCK])
             block = self.blocks[index] if index < len(self.blocks) else None
-            if block is None or block.ids != identities(items) or block.watch.touched():
+            if block is None or not same_objects(block.items, items) or block.watch.touched():
                 if (part := codec.dump_items(valid[at : at + BLOCK])) is None:
                     return None
-                block = _Block(items, identities(items), Watch(items), part, block_digest(part))
+                block = _Block(items, Watch(items), part, block_digest(part))
             blocks.append(block)
             plain += block.plain
         if (tail := codec.dump_items(valid[end:])) is None:

@@ -11,7 +11,7 @@ from operator import attrgetter, is_
 from typing import Any, NamedTuple, Protocol
 
 from perdure_actors.state.layouts import Layout
-from perdure_actors.state.mutations import Watch, identities
+from perdure_actors.state.mutations import Watch, same_objects
 from perdure_actors.state.patches import Patch
 from perdure_streams.codec.codec import Codec
 from perdure_streams.codec.compare import same
@@ -88,11 +88,12 @@ class _Item(NamedTuple):
 class _Block:
     """Neighbouring items, which are checked together."""
 
-    __slots__ = ("items", "key_ids", "size", "value_ids", "watch")
+    __slots__ = ("items", "keys", "size", "values", "watch")
 
     def __init__(self, items: list[_Item]) -> None:
         self.items: list[_Item] = []
-        self.key_ids = self.value_ids = b""
+        self.keys: list[Any] = []
+        self.values: list[Any] = []
         self.size = 0
         self.watch = Watch()
         self.add(items)
@@ -100,8 +101,8 @@ class _Block:
     def add(self, items: list[_Item]) -> None:
         keys, values, _, _, sizes = zip(*items, strict=True)
         self.items += items
-        self.key_ids += identities(keys)
-        self.value_ids += identities(values)
+        self.keys += keys
+        self.values += values
         self.size += sum(sizes)
         self.watch.add(values)
 
@@ -157,8 +158,8 @@ class _Scan:
             touched = block.watch.touched()
             if (
                 not (touched or self._cutting)
-                and identities(tuple(self.values[span])) == block.value_ids
-                and (not self.keyed or identities(self.keys[span]) == block.key_ids)
+                and same_objects(self.values[span], block.values)
+                and (not self.keyed or same_objects(self.keys[span], block.keys))
             ):
                 self.position += len(block.items)
             else:

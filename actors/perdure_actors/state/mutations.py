@@ -5,11 +5,11 @@ refers to the very same objects, which the garbage collector reports for all of 
 Going by identity also tells 1 from True, and never reads the text of a long string.
 """
 
-import ctypes
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from itertools import chain
+from operator import is_
 from typing import Any
 
 from pydantic import AnyUrl, BaseModel
@@ -17,24 +17,17 @@ from pydantic import AnyUrl, BaseModel
 from perdure_streams.codec.packing import ATOMS
 from perdure_streams.codec.records import is_record, shape_of
 
-_WORD = tuple.__itemsize__
-_HEADER = tuple.__basicsize__
 _IMMUTABLE = (Enum, AnyUrl)
 
 
-def identities(objects: tuple[Any, ...]) -> bytes:
-    """The objects' ids, end to end. They mean something only while the objects are kept alive.
-
-    This is the tuple's own array of pointers: comparing two is many times faster than `is` on
-    each pair.
-    """
-    return ctypes.string_at(id(objects) + _HEADER, len(objects) * _WORD)
+def same_objects(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return len(these) == len(those) and all(map(is_, these, those))
 
 
 class Watch:
     """Tells whether anything inside some values has been edited since they were added."""
 
-    __slots__ = ("_dicts", "_found", "_held", "_nodes", "_opaque", "_seen", "_sized")
+    __slots__ = ("_dicts", "_found", "_held", "_lengths", "_nodes", "_opaque", "_sized")
 
     def __init__(self, values: Iterable[Any] = ()) -> None:
         self._nodes: tuple[Any, ...] = ()
@@ -51,19 +44,19 @@ class Watch:
         self._collect(values)
         self._nodes += tuple(self._found)  # `*` would copy a list at every check
         self._found.clear()
-        self._held, self._seen = self._look()
+        self._held, self._lengths = self._look()
 
     def touched(self) -> bool:
-        return self._opaque or (bool(self._nodes) and self._look()[1] != self._seen)
+        if self._opaque or not self._nodes:
+            return self._opaque
+        held, lengths = self._look()
+        return lengths != self._lengths or not same_objects(held, self._held)
 
-    def _look(self) -> tuple[Any, Any]:
-        if not self._nodes:
-            return (), None
+    def _look(self) -> tuple[list[Any], list[int]]:
         referents = gc.get_referents(*self._nodes)
         if self._dicts:
             referents.extend(chain.from_iterable(self._dicts))
-        held = tuple(referents)
-        return held, (identities(held), list(map(len, self._sized)))
+        return referents, list(map(len, self._sized))
 
     def _collect(self, values: Iterable[Any]) -> None:
         for value in values:
