@@ -5,8 +5,9 @@ its changes are recorded and then made in the handler.
 """
 
 from collections import deque
+from collections.abc import Iterator
 from copy import copy
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from operator import is_
 from typing import Any
 
@@ -18,6 +19,25 @@ from perdure.integrations.langgraph.values import ATOMS
 Path = tuple[Any, ...]
 #: A path, the name of a method of the container there, and its argument.
 Change = list[Any]
+
+
+class _Fields:
+    """The fields of an object, which may have slots or be frozen, as if in a dict."""
+
+    def __init__(self, owner: Any, names: list[str]) -> None:
+        self._owner, self._names = owner, names
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        return ((name, self[name]) for name in self._names if hasattr(self._owner, name))
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._owner, name, value)
+
+
+_KEYED = (dict, _Fields)
 
 
 class Watched:
@@ -33,19 +53,22 @@ class Watched:
             return value
         if id(value) in self._copies:
             return self._copies[id(value)]
-        if kind is tuple:
-            return tuple(self._copy(item, (*path, at)) for at, item in enumerate(value))
+        if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
+            items = (self._copy(item, (*path, at)) for at, item in enumerate(value))
+            return getattr(kind, "_make", tuple)(items)
         if (part := _container(value)) is None:
             return value
         own = self._copies[id(value)] = value.copy() if kind in (list, dict) else copy(value)
         part = _container(own)
         if not isinstance(part, set):
-            for key, item in list(part.items() if isinstance(part, dict) else enumerate(part)):
+            for key, item in list(part.items() if isinstance(part, _KEYED) else enumerate(part)):
                 if type(item) not in ATOMS:
                     part[key] = self._copy(item, (*path, key))
         # The outermost object is made for this one node, and the graph never reads it again.
         if path:
-            self._parts.append((path, part, dict(part) if isinstance(part, dict) else list(part)))
+            self._parts.append(
+                (path, part, dict(part.items()) if isinstance(part, _KEYED) else list(part))
+            )
         return own
 
     def changes(self) -> list[Change]:
@@ -62,18 +85,23 @@ def apply(changes: list[Change], value: Any) -> None:
 def _container(value: Any) -> Any:
     if isinstance(value, dict | list | set | deque):
         return value
-    is_record = isinstance(value, BaseModel) or is_dataclass(type(value))
-    return getattr(value, "__dict__", None) if is_record else None
+    if isinstance(value, BaseModel):
+        return vars(value)
+    kind = type(value)
+    if declared := fields(kind) if is_dataclass(kind) else getattr(kind, "__attrs_attrs__", None):
+        return _Fields(value, [field.name for field in declared])
+    return None
 
 
 def _find(value: Any, path: Path) -> Any:
     for key in path:
-        value = (value if type(value) is tuple else _container(value))[key]
+        value = (value if isinstance(value, tuple) else _container(value))[key]
     return _container(value)
 
 
 def _edits(now: Any, before: Any) -> list[list[Any]]:
-    if isinstance(now, dict):
+    if isinstance(now, _KEYED):
+        now = dict(now.items()) if isinstance(now, _Fields) else now
         if now.keys() == before.keys() and all(map(is_, now.values(), before.values())):
             return []
         new = {key: item for key, item in now.items() if before.get(key, _edits) is not item}

@@ -44,6 +44,7 @@ from tests.integrations.langgraph.graphs import (
     write,
 )
 from tests.integrations.replays import shown_text
+from tests.support import model_server
 from tests.support.model_server import TOKENS
 
 TOPIC = {"topic": "owls"}
@@ -163,6 +164,19 @@ async def test_a_model_with_no_price_is_refused_under_a_cost_budget(handler, mod
     with pytest.raises(ConfigError, match="set_price"):
         await handler(lambda: agent.ainvoke(asking("hi")), budget=Budget(cost=1))
     assert model.requests == []
+
+
+async def test_a_structured_reply_that_is_cut_off_is_charged(handler, monkeypatch):
+    def cut_off(*args):
+        for reply in chat(*args):
+            yield reply | {"choices": [reply["choices"][0] | {"finish_reason": "length"}]}
+
+    chat = model_server._chat
+    monkeypatch.setattr(model_server, "_chat", cut_off)
+    agent = durable(create_agent(llm(), response_format=Answer), "shop")
+    with pytest.raises(Exception, match="length limit"):
+        await handler(lambda: agent.ainvoke(asking("hi")))
+    assert (await handler.run.status()).usage.tokens == TOKENS
 
 
 async def test_cached_tokens_are_priced_whatever_callbacks_the_node_gives(handler):
