@@ -45,6 +45,7 @@ class Watched:
 
     def __init__(self, value: Any) -> None:
         self._parts: list[tuple[Path, Any, Any]] = []
+        self._empty: list[tuple[Path, Any]] = []
         self._copies: dict[int, Any] = {}
         self.value = self._copy(value, ())
 
@@ -53,6 +54,9 @@ class Watched:
             return value
         if id(value) in self._copies:
             return self._copies[id(value)]
+        if (kind is dict or kind is list) and not value and path:  # most of a message's parts
+            self._empty.append((path, empty := self._copies.setdefault(id(value), kind())))
+            return empty
         if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
             items = (self._copy(item, (*path, at)) for at, item in enumerate(value))
             return getattr(kind, "_make", tuple)(items)
@@ -66,13 +70,12 @@ class Watched:
                     part[key] = self._copy(item, (*path, key))
         # The outermost object is made for this one node, and the graph never reads it again.
         if path:
-            self._parts.append(
-                (path, part, dict(part.items()) if isinstance(part, _KEYED) else list(part))
-            )
+            self._parts.append((path, part, _snapshot(part)))
         return own
 
     def changes(self) -> list[Change]:
-        return [[path, *edit] for path, now, before in self._parts for edit in _edits(now, before)]
+        parts = self._parts + [(path, now, type(now)()) for path, now in self._empty if now]
+        return [[path, *edit] for path, now, before in parts for edit in _edits(now, before)]
 
 
 def apply(changes: list[Change], value: Any) -> None:
@@ -93,6 +96,12 @@ def _container(value: Any) -> Any:
     return None
 
 
+def _snapshot(part: Any) -> Any:
+    if isinstance(part, _Fields):
+        return dict(part.items())
+    return dict(part) if isinstance(part, dict) else list(part)
+
+
 def _find(value: Any, path: Path) -> Any:
     for key in path:
         value = (value if isinstance(value, tuple) else _container(value))[key]
@@ -101,7 +110,7 @@ def _find(value: Any, path: Path) -> Any:
 
 def _edits(now: Any, before: Any) -> list[list[Any]]:
     if isinstance(now, _KEYED):
-        now = dict(now.items()) if isinstance(now, _Fields) else now
+        now = _snapshot(now)
         if now.keys() == before.keys() and all(map(is_, now.values(), before.values())):
             return []
         new = {key: item for key, item in now.items() if before.get(key, _edits) is not item}

@@ -63,7 +63,7 @@ def outline(value: Any) -> Any:
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, BaseMessage):
-        return [value.type, outline(value.content), outline(getattr(value, "tool_calls", None))]
+        return [value.type, outline(value.content), outline(vars(value).get("tool_calls"))]
     if isinstance(value, dict):
         return {str(outline(key)): outline(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -30,6 +30,7 @@ EDITS = {
     "reorder and edit": lambda state: (state["list"].reverse(), state["list"][0].update(a=2)),
     "set": lambda state: state["set"].symmetric_difference_update({1, 5}),
     "deque": lambda state: state["deque"].append(3),
+    "empty": lambda state: state["empty"].update(a=[]),
     "key": lambda state: state["list"][2].clear(),
     "model": lambda state: setattr(state["pair"].left, "item", "new"),
     "attrs": lambda state: setattr(state["pair"].right, "name", "new"),
@@ -41,6 +42,7 @@ EDITS = {
 def test_a_change_reaches_the_original_only_through_its_record(name):
     state = {
         "list": [1, 2, {"a": 1}],
+        "empty": {},
         "set": {1, 2},
         "deque": deque([1, 2], maxlen=2),
         "pair": Pair(Answer(item="old"), Defined("old")),

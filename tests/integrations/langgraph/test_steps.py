@@ -1,8 +1,11 @@
 """The options of a graph's steps, what they are charged, and what is refused."""
 
 import asyncio
+import importlib
 import itertools
+import sys
 from dataclasses import dataclass
+from importlib import metadata
 from unittest.mock import MagicMock
 
 import langsmith
@@ -368,3 +371,12 @@ def test_mistakes_are_found_when_the_graph_is_wrapped():
     }.items():
         with pytest.raises(ConfigError, match=fix):
             make()
+
+
+@pytest.mark.parametrize("package", ["langgraph", "langgraph-prebuilt", "langchain-core"])
+def test_an_untested_version_is_refused_at_import(monkeypatch, package):
+    real = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "9.0" if name == package else real(name))
+    monkeypatch.delitem(sys.modules, "perdure.integrations.langgraph")
+    with pytest.raises(ImportError, match=f"{package}>="):
+        importlib.import_module("perdure.integrations.langgraph")
