@@ -21,6 +21,8 @@ def kind(*turns):
     """`turns` are the model's replies to a prompt, by how many rounds of calls have followed."""
 
     def script(body):
+        if "include" not in body:  # a request to compact
+            return [{"type": "compaction", "encrypted_content": "All that was said."}]
         items = body["input"]
         asked = max(at for at, item in enumerate(items) if item.get("role") == "user")
         if items[asked]["content"] == "inner":
@@ -133,20 +135,43 @@ async def guardrail(runner, model, folder):
     return await approving(runner, Agent("a", model=model, input_guardrails=[check]))
 
 
-async def two_turns(runner, model, session):
+async def remembering(runner, model, session):
     agent = Agent("a", model=model)
-    answers = [shown(await runner.run(agent, "hi", session=session)) for _ in range(2)]
-    return answers, await session.pop_item(), await session.get_items()
+    await session.add_items([{"role": "user", "content": "hi"}])  # and the same is said again
+    return (
+        shown(await runner.run(agent, "hi", session=session)),
+        await session.pop_item(),
+        await session.get_items(),
+    )
 
 
 @kind()
 async def session_in_a_file(runner, model, folder):
-    return await two_turns(runner, model, agents.SQLiteSession("ann", Path(folder, "chat.db")))
+    return await remembering(runner, model, agents.SQLiteSession("ann", Path(folder, "chat.db")))
 
 
 @kind()
 async def session_in_memory(runner, model, folder):
-    return await two_turns(runner, model, agents.SQLiteSession("ann"))
+    return await remembering(runner, model, agents.SQLiteSession("ann"))
+
+
+async def compacting(runner, model, store):
+    session = agents.OpenAIResponsesCompactionSession(
+        "ann", store, client=model._client, should_trigger_compaction=lambda context: True
+    )
+    result = await runner.run(Agent("a", model=model), "hi", session=session)
+    assert [item["type"] for item in await session.get_items()] == ["compaction"]
+    return shown(result)
+
+
+@kind()
+async def compaction_in_a_file(runner, model, folder):
+    return await compacting(runner, model, agents.SQLiteSession("ann", Path(folder, "chat.db")))
+
+
+@kind()
+async def compaction_in_memory(runner, model, folder):
+    return await compacting(runner, model, agents.SQLiteSession("ann"))
 
 
 class OwnSession:
@@ -170,7 +195,7 @@ class OwnSession:
 
 @kind()
 async def own_session(runner, model, folder):
-    return await two_turns(runner, model, not_a_step(OwnSession()))
+    return await remembering(runner, model, not_a_step(OwnSession()))
 
 
 def counter(folder, **options):

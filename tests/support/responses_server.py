@@ -37,7 +37,7 @@ class _ResponsesHandler(_Handler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(body)
         answer = self.server.script(body)
-        name = sha256(json.dumps(body["input"], sort_keys=True).encode()).hexdigest()[:8]
+        name = sha256(json.dumps(body.get("input"), sort_keys=True).encode()).hexdigest()[:8]
         response = {"id": f"resp_{name}", "object": "response", "created_at": 1_750_000_000}
         response |= {"model": body.get("model"), "status": "completed", "usage": USAGE}
         response |= answer if isinstance(answer, dict) else {"output": answer}

@@ -7,13 +7,13 @@ from hashlib import sha256
 from types import CodeType
 from typing import Any
 
-from agents import OpenAIConversationsSession, SQLiteSession
+from agents import OpenAIConversationsSession, OpenAIResponsesCompactionSession, SQLiteSession
 from agents.memory.session import SessionABC, _current_history_window
 from agents.run_internal.items import fingerprint_input_item
 
 from perdure.integrations.common.calls import recorded
 from perdure.integrations.common.lending import ChangeLost
-from perdure.integrations.openai_agents import results
+from perdure.integrations.openai_agents import compaction, results
 from perdure.integrations.openai_agents.methods import for_each_subclass, wrap_method
 from perdure.integrations.openai_agents.scope import OPTIONS
 from perdure_actors.lowlevel import handler_context, in_handler, run_in_place
@@ -24,10 +24,20 @@ _PROTOCOL = ("get_items", "add_items", "pop_item", "clear_session", "run_compact
 _MADE_IN = "_perdure_made_in"
 #: How many of a session's latest items show whether a write has been made.
 _TAIL = 16
+#: What a session's calls leave in it for later ones, and a replay would lack.
+_CARRIED = {
+    OpenAIConversationsSession: ("_session_id",),
+    OpenAIResponsesCompactionSession: (
+        "_mutation_generation", "_response_id", "_deferred_response_id",
+        "_last_unstored_response_id", "_tail_id",
+    ),
+}  # fmt: skip
 
 
 def record_sessions() -> None:
     for_each_subclass(SessionABC, _adapt)
+    wrap_method(OpenAIResponsesCompactionSession, "_defer_compaction", partial(_call, "defer"))
+    compaction.record_compaction()
 
 
 def record_session(session: Any) -> None:
@@ -73,6 +83,9 @@ async def _call(name: str, method: Any, session: Any, /, *args: Any, **kwargs: A
         return await _add(session, args[0] if args else kwargs["items"], call, kwargs)
     if name == "pop_item":
         return await _pop(session, call, kwargs)
+    if name == "run_compaction":
+        usage = await _step(session, name, partial(compaction.counting, call))
+        return compaction.count(call, usage) if "wrapper" in kwargs else usage
     return await _step(session, name, call)
 
 
@@ -81,11 +94,10 @@ async def _step(session: Any, name: str, call: Callable[[], Any]) -> Any:
 
     async def body() -> dict[str, Any]:
         record = results.dump(await call())
-        # What the call leaves behind for later ones, which a replay would lack.
         if window is not None:
             record["window"] = window.limit
-        if isinstance(store := _store(session), OpenAIConversationsSession):
-            record["conversation"] = store._session_id
+        if carried := {field: getattr(owner, field) for owner, field in _carried(session)}:
+            record["carried"] = carried
         return record
 
     given = getattr(session, "__dict__", {}).get("session_id")
@@ -94,9 +106,16 @@ async def _step(session: Any, name: str, call: Callable[[], Any]) -> Any:
     record = await recorded(_STEP + name, identity, body, options)
     if window is not None:
         window.limit = record.get("window")
-    if "conversation" in record:
-        _store(session)._session_id = record["conversation"]
+    for owner, field in _carried(session) if "carried" in record else ():
+        setattr(owner, field, record["carried"].get(field, getattr(owner, field)))
     return results.load(record)
+
+
+def _carried(session: Any) -> Iterator[tuple[Any, str]]:
+    for layer in _layers(session):
+        for kind, fields in _CARRIED.items():
+            if kind in type(layer).__mro__:
+                yield from ((layer, field) for field in fields)
 
 
 # A worker may die between a write and its record. So a step first notes how the session ends, and
@@ -114,6 +133,8 @@ async def _add(session: Any, items: list[Any], add: Callable[[], Any], kwargs: A
         if _digest(tail) == before or not _holds(tail, items):
             await add()
             _refuse_if_in_memory(session, items)
+        elif hasattr(session, "_mutation_generation"):
+            session._mutation_generation += 1  # or it would not compact after this turn
 
     if items:
         before = await _step(session, "look", look)
@@ -166,11 +187,14 @@ def _refuse_if_in_memory(session: Any, items: list[Any]) -> None:
         )
 
 
+def _layers(session: Any) -> list[Any]:
+    """A session that encrypts or compacts has another beneath it."""
+    inner = getattr(session, "__dict__", {}).get("underlying_session")
+    return [session] if inner is None else [session, *_layers(inner)]
+
+
 def _store(session: Any) -> Any:
-    """The session beneath those that encrypt or compact."""
-    while (inner := getattr(session, "__dict__", {}).get("underlying_session")) is not None:
-        session = inner
-    return session
+    return _layers(session)[-1]
 
 
 def _in_memory(session: Any) -> Any:
