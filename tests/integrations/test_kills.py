@@ -124,3 +124,38 @@ def test_the_tool_loop_carries_on_after_a_kill(server, seal_key, model, tmp_path
     answer = "From It is 14 degrees in Oslo., It is 15 degrees in Quito."
     assert shown.endswith(f"asking again]\n{answer}\n({2 * TOKENS} tokens)\n")
     assert model.turns() == [0, 2, 2]
+
+
+STREAMED_WITH_A_SESSION = """
+import openai
+from agents import Agent, OpenAIChatCompletionsModel, SQLiteSession, function_tool
+from perdure.openai_agents import DurableRunner
+
+model = OpenAIChatCompletionsModel("gpt-4o", openai.AsyncOpenAI())
+agent = Agent(name="agent", model=model, tools=[function_tool(quick)])
+
+@app.task
+async def answer(path: str) -> list[str]:
+    session = SQLiteSession("ann", path)
+    result = DurableRunner().run_streamed(agent, "go", session=session)
+    events = [e.data async for e in result.stream_events() if e.type == "raw_response_event"]
+    text = "".join(e.delta for e in events if e.type == "response.output_text.delta")
+    return [text, *[item.get("role") or item["type"] for item in await session.get_items()]]
+"""
+
+
+@pytest.mark.slow
+async def test_a_streamed_run_with_a_session_is_killed_in_mid_answer(fleet, model, tmp_path):
+    model.script = hanging_once(model, [("quick", {"item": 1})])
+    code = fleet.deploy(TOOLS + STREAMED_WITH_A_SESSION)
+    async with code.app:
+        worker = fleet.start()
+        run = await code.answer.spawn(str(tmp_path / "chat.db"))
+        await until_event(run, lambda event: event.kind == "chunk")
+        worker.crash()
+        fleet.start()
+        history = ["user", "function_call", "function_call_output", "assistant"]
+        assert await run.result() == ["From quick 1", *history]
+        assert (await run.status()).usage.tokens == 2 * TOKENS
+    assert model.turns() == [0, 1, 1] and fleet.notes() == ["quick 1"]
+    assert model.requests[1].body == model.requests[2].body

@@ -27,6 +27,7 @@ from perdure.integrations.openai_agents import results
 from perdure.integrations.openai_agents.calls import OpenAICall
 from perdure.integrations.openai_agents.history import note_call
 from perdure.integrations.openai_agents.scope import OPTIONS, Scope, active, entered
+from perdure.integrations.openai_agents.sessions import record_session
 from perdure_actors.lowlevel import in_handler
 from perdure_actors.public import ConfigError
 
@@ -49,6 +50,8 @@ def not_a_step(tool: ToolT) -> ToolT:
 def _marked(tool: ToolT, options: StepOptions | None) -> ToolT:
     if not isinstance(tool, _TOOLS) and not hasattr(tool, "add_items"):
         raise ConfigError(f"{tool!r} is not a tool. Put this decorator above @function_tool.")
+    if not isinstance(tool, _TOOLS):
+        record_session(tool)
     setattr(tool, OPTIONS, options)
     return tool
 
