@@ -29,27 +29,15 @@ def dump_output(value: Any, has_schema: bool = False) -> dict[str, Any]:
 
 
 def dump(value: Any) -> dict[str, Any]:
-    with suppress(Unstorable):
-        return {"value": Codec.of(Any).dump(value, _RESULT)}
-    kind = type(value)
-    if kind is list or kind is tuple:
-        return {"items" if kind is list else "tuple": [dump(item) for item in value]}
-    if kind is dict:
-        return {"pairs": [[dump(key), dump(item)] for key, item in value.items()]}
-    if (name := Codec.class_name(kind)) is None:
-        raise Unstorable(f"A {kind.__name__} cannot be stored. Return data in its place.")
-    return {"class": name, "value": Codec.of(kind).dump(value, _RESULT)}
+    return {"value": Codec.of(Any).dump(value, _RESULT)}
 
 
 def load(record: dict[str, Any]) -> Any:
+    if "value" in record and "class" not in record:
+        return Codec.of(Any).load(record["value"], _RESULT)
+    # Format 1 named a result's class itself.
     if "items" in record:
         return [load(item) for item in record["items"]]
-    if "tuple" in record:
-        return tuple(map(load, record["tuple"]))
-    if "pairs" in record:
-        return {load(key): load(item) for key, item in record["pairs"]}
-    if "class" not in record:
-        return Codec.of(Any).load(record["value"], _RESULT)
     if (codec := Codec.of_class_name(record["class"])) is None:
         raise Unreadable(
             f"A tool returned a {'.'.join(record['class'])}, and the code no longer has that "
