@@ -19,7 +19,7 @@ _closing: set[asyncio.Task[None]] = set()
 
 
 @dataclass
-class Usage:
+class ClientState:
     """What is known of a client that has made a recorded request."""
 
     #: The loop on which steps have opened its connections.
@@ -29,8 +29,8 @@ class Usage:
     cookies: set[str] = field(default_factory=set)
 
 
-def usage_of(client: Any) -> Usage:
-    usage: Usage = vars(client).setdefault("_perdure", Usage())
+def usage_of(client: Any) -> ClientState:
+    usage: ClientState = vars(client).setdefault("_perdure", ClientState())
     return usage
 
 
