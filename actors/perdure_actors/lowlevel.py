@@ -21,6 +21,7 @@ from perdure_actors.errors import NonRetryable
 from perdure_actors.model.context import HandlerContext, Hold, handler_context, in_handler
 from perdure_actors.model.definitions import Registry
 from perdure_actors.model.options import UNTIL_AVAILABLE
+from perdure_actors.replay.sandbox.blocking import noting_refusals
 from perdure_actors.replay.sandbox.in_place import run_in_place
 from perdure_actors.replay.sandbox.unawaited import prerequisite
 from perdure_actors.state.tracked import TrackedDict
@@ -55,6 +56,7 @@ __all__ = [
     "flatten",
     "handler_context",
     "in_handler",
+    "noting_refusals",
     "prerequisite",
     "run_in_place",
     "run_of",

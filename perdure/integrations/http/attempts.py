@@ -10,7 +10,7 @@ from typing import Any
 
 from perdure.integrations.common.pricing import Meter
 from perdure.integrations.http import replies
-from perdure.integrations.http.credentials import Secrets
+from perdure.integrations.http.credentials import Secrets, without_likely_keys
 from perdure.integrations.http.models import Reading, meter_for
 from perdure.integrations.http.replies import FAILED_BODY_BYTES, Reply, RequestFailed, RequestPutOff
 from perdure.integrations.http.requests import Outgoing
@@ -33,10 +33,12 @@ class Sender:
     #: Whether the caller reads the reply piece by piece.
     streamed: bool
     most_bytes: int
+    has_sent: bool = False
 
     async def attempt(self) -> Reply:
         meter = await meter_for(self.outgoing)
         secrets, request = Secrets(self.outgoing.credentials), self.outgoing.copy()
+        self.has_sent = True
         try:
             response = await self.send(request)
             secrets.add_request(request)
@@ -89,6 +91,7 @@ class Sender:
         last_event: bytes | None = None,
     ) -> RequestFailed:
         library, what = self.outgoing.library, f"got {response.status_code}"
+        secrets.add_likely_keys(response.request)
         if len(body) > FAILED_BODY_BYTES:
             # Masked first, or the cut could leave the start of a credential.
             body = secrets.masked(body.decode("latin-1")).encode("latin-1")[:FAILED_BODY_BYTES]
@@ -122,7 +125,7 @@ class Sender:
         with suppress(self.outgoing.library.ResponseNotRead):
             body = response.content
         failure = self._failure(response, body, secrets)
-        failure.reply["raised"] = secrets.masked(str(error))
+        failure.reply["raised"] = without_likely_keys(secrets.masked(str(error)))
         return failure
 
 

@@ -1,7 +1,6 @@
 """The changes to httpx's and httpx2's `AsyncClient`. They act only in a handler."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from dataclasses import dataclass, field
@@ -11,9 +10,8 @@ from typing import Any
 import wrapt
 
 from perdure.integrations.common.unadapted import http_recording
+from perdure.integrations.http.logins import Logins
 from perdure_actors.lowlevel import in_handler
-
-log = logging.getLogger("perdure")
 
 _closing: set[asyncio.Task[None]] = set()
 
@@ -25,29 +23,18 @@ class ClientState:
     #: The loop on which steps have opened its connections.
     loop: asyncio.AbstractEventLoop | None = None
     closed: bool = False
-    #: The names of the cookies that recorded replies have set. Their values were not stored.
-    cookies: set[str] = field(default_factory=set)
+    logins: Logins = field(default_factory=Logins)
 
 
-def usage_of(client: Any) -> ClientState:
-    usage: ClientState = vars(client).setdefault("_perdure", ClientState())
-    return usage
+def state_of(client: Any) -> ClientState:
+    state: ClientState = vars(client).setdefault("_perdure", ClientState())
+    return state
 
 
 async def send_in_step(client: Any, send: Callable[..., Awaitable[Any]], request: Any) -> Any:
-    usage = usage_of(client)
-    usage.loop = asyncio.get_running_loop()
-    response = await send(request, stream=True)
-    if response.status_code in (401, 403) and (lost := usage.cookies - set(client.cookies)):
-        log.warning(
-            "A request to %s got %d, and its client lacks the cookies %s, which were set by a "
-            "reply that has since been replayed. Cookies are not stored. Log in from the client's "
-            "auth flow, which runs again when it is needed.",
-            request.url.host,
-            response.status_code,
-            ", ".join(sorted(lost)),
-        )
-    return response
+    state = state_of(client)
+    state.loop = asyncio.get_running_loop()
+    return await send(request, stream=True)
 
 
 @cache
@@ -70,7 +57,9 @@ def _patch(library: Any) -> None:
         if client.is_closed:
             raise RuntimeError("Cannot send a request, as the client has been closed.")
         in_step = partial(send_in_step, client, partial(real, client, **options))
-        return await recording.send(library, client, request, in_step, stream)
+        auth = options.get("auth", library.USE_CLIENT_DEFAULT)
+        has_auth = (client.auth if auth is library.USE_CLIENT_DEFAULT else auth) is not None
+        return await recording.send(library, client, request, in_step, stream, has_auth)
 
     send.perdure_records = True  # type: ignore[attr-defined]
     kind.send = send
@@ -85,13 +74,13 @@ def _closer(real: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(real)
     async def close(client: Any, *args: Any, **kwargs: Any) -> None:
-        usage = vars(client).get("_perdure")
-        if usage is None or not in_handler():
+        state = vars(client).get("_perdure")
+        if state is None or not in_handler():
             await real(client, *args, **kwargs)
-        elif not usage.closed:
-            usage.closed = True
-            if usage.loop is not None and not usage.loop.is_closed():
-                usage.loop.call_soon(_start, partial(real, client), context=Context())
+        elif not state.closed:
+            state.closed = True
+            if state.loop is not None and not state.loop.is_closed():
+                state.loop.call_soon(_start, partial(real, client), context=Context())
 
     return close
 

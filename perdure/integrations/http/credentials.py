@@ -29,6 +29,10 @@ _HARMLESS = re.compile(
     r"(?:token|key)\Z"
 ).search
 _SESSION = re.compile(r"(?i)sess|sid\b|auth|token|jwt|login").search
+#: What a key has, whatever its name: a long run of letters and digits, with some of each.
+_RANDOM = re.compile(r"(?i)(?<![a-z\d])(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16}").search
+_NO_KEY = re.compile(r"request-?id|correlation|trace|idempotency|^(?:if-|content-|host)").search
+_URL_PART = re.compile(r"(?<=[/=])[^/?&#=]+")
 _URL = re.compile(r"""(?i)\b(?:https?|wss?)://[^\s'"<>]+""")
 _USER = re.compile(r"(?<=://)[^/?#]*@")
 _PAIR = re.compile(r"(?<=[?&#])([^=&#?]+)=([^&#]*)")
@@ -64,6 +68,30 @@ def masked_url(url: str) -> str:
         return f"{pair[1]}={MASK}" if hidden else pair[0]
 
     return _PAIR.sub(masked, _USER.sub("", url, count=1))
+
+
+def is_session(cookie: str) -> bool:
+    return _SESSION(cookie) is not None
+
+
+def without_likely_keys(message: str) -> str:
+    """An error's text, less whatever looks like a key in the paths and queries of its URLs."""
+
+    def masked(url: re.Match[str]) -> str:
+        *start, rest = url[0].split("/", 3)
+        if len(start) < 3:
+            return url[0]
+        return "/".join(start) + _URL_PART.sub(
+            lambda x: MASK if _RANDOM(x[0]) else x[0], f"/{rest}"
+        )
+
+    return _URL.sub(masked, message)
+
+
+def likely_keys(headers: Any) -> list[bytes]:
+    """The values that look like keys, in headers of any name."""
+    values = (value for name, value in headers.multi_items() if not _NO_KEY(name))
+    return [word.encode() for value in values for word in value.split() if _RANDOM(word)]
 
 
 def public_headers(headers: Any) -> list[tuple[bytes, bytes]]:
@@ -129,6 +157,11 @@ class Secrets:
                         self.add(value, True)
         self._add_cookies(request.headers.get("cookie", "").split(";"))
 
+    def add_likely_keys(self, request: Any) -> None:
+        """For a reply that has failed. In a good one they may well be ids that the caller needs."""
+        for value in likely_keys(request.headers):
+            self._places.setdefault(value, "")
+
     def add_response(self, response: Any) -> None:
         for hop in (*response.history, response):
             self.add_request(hop.request)
@@ -136,7 +169,7 @@ class Secrets:
 
     def _add_cookies(self, cookies: Iterable[str]) -> None:
         for name, _, value in (cookie.strip().partition("=") for cookie in cookies):
-            self.add(value, _SESSION(name) is not None)
+            self.add(value, is_session(name))
 
     def split(self, data: bytes, failed: bool) -> Parts:
         """The data with names in place of the credentials in it."""

@@ -2,17 +2,21 @@
 
 import codecs
 import json
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import Any
 
-from perdure.integrations.common.pricing import Meter, StreamUsage, cost_budget
+from perdure.integrations.common.pricing import Meter, StreamUsage
 from perdure.integrations.http.credentials import Secrets
 from perdure.integrations.http.requests import Outgoing
+from perdure_actors.lowlevel import Reader
 from perdure_actors.public import ConfigError, current_step
+
+log = logging.getLogger("perdure")
 
 #: The ends of the paths at which models are paid for.
 _PAID = re.compile(
@@ -24,6 +28,7 @@ _MODEL_IN_PATH = re.compile(r"/models/([^/:]+):\w+\Z|/model/(.+)/(?:converse|inv
 _MODEL_IN_FORM = re.compile(rb'name="model"\r\n\r\n([\w./:-]+)\r\n').search
 #: These end a chat's stream with its usage without being asked.
 _ALWAYS_COUNT = ("api.mistral.ai", "api.groq.com", "api.deepseek.com", "openrouter.ai")
+_ASK_FOR_USAGE = 'Pass stream_options={"include_usage": True}.'
 _LINE_END = re.compile(r"\r\n|\n|\r(?!\Z)")
 
 
@@ -44,11 +49,13 @@ async def meter_for(outgoing: Outgoing) -> Meter | None:
     await meter.require_price()
     if path.endswith("/completions") and fields.get("stream"):
         is_counted = _at(fields, "stream_options", "include_usage")
-        if not is_counted and request.url.host not in _ALWAYS_COUNT and await _has_budget():
-            raise ConfigError(
-                f"The model {model} was not called: its stream would have no usage, so the run's "
-                'budget could not be kept. Pass stream_options={"include_usage": True}.'
-            )
+        if not is_counted and request.url.host not in _ALWAYS_COUNT:
+            if await _has_budget():
+                raise ConfigError(
+                    f"The model {model} was not called: its stream would have no usage, so the "
+                    f"run's budget could not be kept. {_ASK_FOR_USAGE}"
+                )
+            _warn_of_no_usage(model)
     return meter
 
 
@@ -68,7 +75,15 @@ def _has_prices() -> bool:
 
 async def _has_budget() -> bool:
     run = current_step().run
-    return bool(run and run.options.get("budgets")) or await cost_budget() is not None
+    if run is None or run.options.get("budgets") or run.project is None:
+        return bool(run and run.options.get("budgets"))
+    settings = await Reader.of().project_settings(run.project)
+    return settings.tokens is not None or settings.cost is not None
+
+
+@lru_cache(256)
+def _warn_of_no_usage(model: str) -> None:
+    log.warning("The tokens of streams from %s may not be counted. %s", model, _ASK_FOR_USAGE)
 
 
 class Reading:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from perdure.integrations.common.calls import StepOptions, checked, recorded
@@ -13,7 +14,7 @@ from perdure.integrations.http.attempts import Sender, for_requests
 from perdure.integrations.http.credentials import MASK, chain
 from perdure.integrations.http.replies import RequestFailed
 from perdure.integrations.http.requests import Outgoing
-from perdure_actors.lowlevel import handler_context, in_handler, run_in_place
+from perdure_actors.lowlevel import handler_context, in_handler, noting_refusals, run_in_place
 from perdure_actors.public import ConfigError, NotDurable, OutcomeUnknown, PerdureError, Retry
 from perdure_supervisor import Limit
 
@@ -57,15 +58,22 @@ def record_http(
     recording = Recording(options, retry, identity, stream)
     token = http_recording.set(recording)
     try:
-        with run_in_place(*_PLATFORM, guarded=False), run_in_place(*_PARSERS):
+        with (
+            run_in_place(*_PLATFORM, guarded=False),
+            run_in_place(*_PARSERS),
+            noting_refusals() as recording.blocked,
+        ):
             yield
+        recording.check_guards()
     except Exception as error:
         for each in list(chain(error)):
             replies.blame(each)
         # Some clients turn any error into a connection error of their own.
         cause = error.__cause__
-        if cause in recording.refusals.values() and hasattr(error, "request"):
-            raise cause from cause.__cause__  # type: ignore[union-attr,misc]
+        if cause in (*recording.refusals.values(), *recording.blocked) and hasattr(
+            error, "request"
+        ):
+            raise cause from cause.__cause__
         raise
     finally:
         http_recording.reset(token)
@@ -81,8 +89,17 @@ class Recording:
     publish: bool
     #: perdure's own errors, by the identity of the request that got each.
     refusals: dict[tuple[str, ...], BaseException] = field(default_factory=dict)
+    #: What the guards have refused in the block.
+    blocked: list[NotDurable] = field(default_factory=list)
+    #: Under `at_most_once`, the errors of requests that may have reached their server.
+    _unanswered: dict[tuple[str, ...], Exception] = field(default_factory=dict)
     #: The credentials in the queries so far, by origin and name.
     _keys: dict[tuple[str, str], str] = field(default_factory=dict)
+
+    def check_guards(self) -> None:
+        """Frameworks tell the model of a tool's error and go on, to an answer without the tool."""
+        if self.blocked:
+            raise self.blocked[0]
 
     async def send(
         self,
@@ -91,10 +108,14 @@ class Recording:
         request: Any,
         send: Callable[[Any], Awaitable[Any]],
         stream: bool,
+        has_auth: bool,
     ) -> Any:
-        vault, usage = handler_context("record_http").vault, clients.usage_of(client)
+        self.check_guards()
+        context = handler_context("record_http")
+        vault, logins = context.vault, clients.state_of(client).logins
         await request.aread()
         outgoing = self._unmasked(Outgoing(library, request))
+        send = partial(logins.send, context.info.id, client, outgoing, has_auth, send)
         sender = Sender(outgoing, send, self.retry, self.publish, stream, vault.payload_limit)
         failure = None
         try:
@@ -106,7 +127,7 @@ class Recording:
         except library.RequestError as error:
             error.request = outgoing.public
             raise
-        usage.cookies.update(reply.get("cookies", ()))
+        logins.note(context.info.id, outgoing, reply, replayed=not sender.has_sent)
         response = replies.rebuilt(outgoing, client, reply, failure)
         if not stream or "raised" in reply:
             await response.aread()
@@ -119,17 +140,25 @@ class Recording:
         return response
 
     async def _call(self, identity: dict[str, str], sender: Sender) -> Any:
-        key = tuple(identity.values())
+        key, library = tuple(identity.values()), sender.outgoing.library
+        is_retry = sender.outgoing.request.headers.get("x-stainless-retry-count", "0") != "0"
         # A client's own retries must not get past a refusal, or repeat an at-most-once request.
         if (refusal := self.refusals.get(key)) is not None:
-            attempt = sender.outgoing.request.headers.get("x-stainless-retry-count", "0")
-            if isinstance(refusal, OutcomeUnknown) or attempt != "0":
+            if isinstance(refusal, OutcomeUnknown) or is_retry:
                 raise refusal
             del self.refusals[key]
+        if is_retry and key in self._unanswered:
+            raise self._unanswered[key]
         try:
             return await recorded(STEP, identity, sender.attempt, self.options)
         except PerdureError as error:
             self.refusals[key] = error
+            raise
+        except (library.ConnectError, library.ConnectTimeout, library.PoolTimeout):
+            raise  # nothing was sent
+        except library.RequestError as error:
+            if self.options["at_most_once"]:
+                self._unanswered[key] = error
             raise
 
     def _unmasked(self, outgoing: Outgoing) -> Outgoing:

@@ -7,7 +7,15 @@ from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
-from perdure.integrations.http.credentials import MASK, Secrets, is_certain, joined, masked_url
+from perdure.integrations.http.credentials import (
+    MASK,
+    Secrets,
+    is_certain,
+    joined,
+    masked_url,
+    without_likely_keys,
+)
+from perdure.integrations.http.logins import cookies_set
 from perdure.integrations.http.requests import Outgoing
 from perdure_actors.public import RetryAfter
 
@@ -49,8 +57,7 @@ def stored(sent: Outgoing, response: Any, body: bytes, secrets: Secrets, failed:
         target = each.request.method, masked_url(str(each.request.url))
         if target != (sent.request.method, masked_url(str(sent.request.url))):
             hop["target"] = [target[0], secrets.masked(target[1])]
-    lines = (x for hop in (*response.history, response) for x in hop.headers.get_list("set-cookie"))
-    extras = {"history": hops, "cookies": sorted({x.partition("=")[0] for x in lines if "=" in x})}
+    extras = {"history": hops, "cookies": cookies_set(sent, response)}
     return reply | {name: value for name, value in extras.items() if value}
 
 
@@ -156,6 +163,7 @@ def _blame_on(failure: RequestFailed, response: Any) -> None:
         try:
             return check()
         except Exception as error:
+            error.args = (without_likely_keys(str(error)),)
             blame(error)
             raise
 

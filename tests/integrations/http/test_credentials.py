@@ -138,18 +138,40 @@ async def test_a_masked_credential_is_not_sent_and_a_short_key_alters_no_answer(
     assert "/private" not in endpoint.paths()
 
 
-async def test_a_replayed_login_is_reported_and_an_auth_flow_logs_in_again(endpoint, caplog):
+async def test_a_replayed_login_is_refused_and_an_auth_flow_logs_in_again(endpoint, caplog):
     app = App("login")
 
     @app.task
-    async def work() -> list[int]:
+    async def work(how: str) -> int:
         async with httpx.AsyncClient(base_url=endpoint.url, verify=p.TLS) as client:
             with record_http():
-                await client.post("/login")
+                await client.request("GET" if how == "visit" else "POST", "/login")
                 await asyncio.sleep(60)  # after which the test kit replays the run
-                replies = [await client.get("/private", auth=x) for x in (None, p.bearer(httpx))]
-                return [reply.status_code for reply in replies]
+                auth = p.bearer(httpx) if how == "flow" else None
+                return (await client.get("/private", auth=auth)).status_code
 
     async with testing.env(app):
-        assert await work() == [401, 200]
+        with pytest.raises(NotDurable, match="lack the cookie session from POST"):
+            await work("cookie")
+        assert "/private" not in endpoint.paths()
+        assert [await work("flow"), await work("visit")] == [200, 401]
     assert "lacks the cookies session" in caplog.text
+
+
+async def test_a_key_under_an_unknown_name_is_kept_out_of_errors():
+    app, key = App("names"), "9f8e7d6c5b4a39281706"
+
+    def quote(request):
+        return httpx.Response(403, text=f"{request.headers['x-acme']} is wrong")
+
+    @app.task
+    async def work() -> None:
+        client = httpx.AsyncClient(transport=httpx.MockTransport(quote), headers={"x-acme": key})
+        with record_http():
+            (await client.get(f"http://127.0.0.1/bot1:{key}/me?k={key}&n=1")).raise_for_status()
+
+    async with testing.env(app):
+        with pytest.raises(httpx.HTTPStatusError) as raised:
+            await work()
+    assert "http://127.0.0.1/[secret]/me?k=[secret]&n=1" in str(raised.value)
+    assert raised.value.response.text == "[secret] is wrong"

@@ -1,6 +1,7 @@
 """Usage, streams, retries, resumes and refusals under `record_http`."""
 
 import asyncio
+from contextlib import suppress
 from datetime import timedelta
 
 import httpx
@@ -92,7 +93,7 @@ async def test_other_streams_are_published_in_whatever_pieces_they_come(app):
             assert await shown_text(run) == "é!"
 
 
-async def test_what_a_budget_could_not_count_is_not_sent(app, endpoint):
+async def test_what_a_budget_could_not_count_is_not_sent(app, endpoint, caplog):
     @app.task
     async def work(how: str, options: dict[str, object]) -> None:
         with record_http():
@@ -104,7 +105,46 @@ async def test_what_a_budget_could_not_count_is_not_sent(app, endpoint):
                 await work.options(budget=Budget(cost=1))(how, {"model": "home-made"})
         with pytest.raises(ConfigError, match="include_usage"):
             await work.options(budget=Budget(cost=1))("chat", {"stream": True})
+        await app.projects.set("capped", budget=Budget(tokens=10))
+        with pytest.raises(ConfigError, match="include_usage"):
+            await work.options(project="capped")("chat", {"stream": True})
+        assert endpoint.seen == []
+        await work("chat", {"stream": True, "model": "uncounted"})
+    assert "streams from uncounted may not be counted" in caplog.text
+
+
+async def test_a_refusal_that_a_tool_loop_swallows_still_fails_the_block(endpoint, tmp_path):
+    app = App("swallowed")
+
+    @app.task
+    async def work(in_thread: bool, asks_again: bool) -> None:
+        with record_http():
+            tool = (tmp_path / "refund").touch
+            with suppress(Exception):  # as the OpenAI Agents SDK and anthropic's tool runner do
+                await asyncio.to_thread(tool) if in_thread else tool()
+            if asks_again:
+                await ask(endpoint.url, "chat")
+
+    async with testing.env(app):
+        with pytest.raises(NotDurable, match="in a thread"):
+            await work(True, True)
+        with pytest.raises(NotDurable, match="refund"):
+            await work(False, False)
     assert endpoint.seen == []
+
+
+async def test_a_client_does_not_repeat_an_at_most_once_request_that_broke_off(endpoint):
+    app = App("broke")
+
+    @app.task
+    async def work() -> None:
+        with record_http(at_most_once=True):
+            await ask(endpoint.url, "chat", "dropped")
+
+    async with testing.env(app):
+        with pytest.raises(openai.APIConnectionError):
+            await work()
+    assert len(endpoint.seen) == 1
 
 
 @pytest.mark.parametrize("how", ["chat", "anthropic", "httpx", "gather", "gathered model"])

@@ -43,11 +43,14 @@ _REFUSED = {
     **{event: what for event, (what, _) in files.EVENTS.items()},
 }
 
+_HTTP = " An async httpx client, such as openai's or anthropic's, works in `with record_http():`."
+
 #: An item for each handler's loop that is running now, in any thread. It is far cheaper to test
 #: than asking for the running loop, which before Python 3.12 makes a system call.
 running: list[None] = []
 #: The task that is in an `unguarded` block. The tasks that it starts inherit the variable.
 _unguarded: ContextVar[object] = ContextVar("perdure.unguarded", default=False)
+_noted: ContextVar[list[NotDurable] | None] = ContextVar("perdure.refusals", default=None)
 
 
 class Guarded:
@@ -90,18 +93,32 @@ def unguarded() -> Iterator[None]:
         _unguarded.reset(token)
 
 
+@contextmanager
+def noting_refusals() -> Iterator[list[NotDurable]]:
+    """Gives a list of what the guards refuse in this block and its tasks, caught or not."""
+    noted: list[NotDurable] = []
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
+
+
 def refusal(what: str) -> NotDurable:
     return _logged(
         f"A handler tried to {what}, which replay could not repeat. Move that code into a "
-        "function marked @step, and await it. An agent framework needs perdure's adapter for it. "
-        "An async httpx client, such as openai's or anthropic's, works in `with record_http():`."
+        "function marked @step, and await it. An agent framework needs perdure's adapter for it."
+        + _HTTP
     )
 
 
 def _logged(message: str) -> NotDurable:
     """The handler, or a library that it uses, may well catch the error and carry on."""
     log.warning("%s", message)
-    return NotDurable(message)
+    error = NotDurable(message)
+    if (noted := _noted.get()) is not None:
+        noted.append(error)
+    return error
 
 
 def handler_name() -> str:
@@ -143,6 +160,7 @@ def _advice(event: str, args: tuple[Any, ...]) -> str:
         f"{handler_name()} tried to {_REFUSED[event]}{where}, which would happen again on every "
         "replay. Move that code into a function marked @step, and await it. A plain def step may "
         "block. If the code is safe to repeat, put it in `with unguarded():`."
+        + (_HTTP if event.startswith("socket.") else "")
     )
 
 
