@@ -9,12 +9,13 @@ import copy
 import dataclasses
 import sys
 import sysconfig
+from abc import ABC
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import MemberDescriptorType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
 
@@ -68,7 +69,7 @@ class _Loan:
     def give_back(self) -> None:
         """Private attributes are the object's own business, such as a connection opened late."""
         for holder, own, before in self._holders:
-            for name, item in _attributes(own).items():
+            for name, item in attributes(own).items():
                 if name.startswith("_") and item is not before.get(name, _ABSENT):
                     object.__setattr__(holder, name, item)
 
@@ -100,7 +101,7 @@ class _Loan:
             for key, item in list(own.items() if isinstance(own, dict) else enumerate(own)):
                 own[key] = self.copy(item, f"{place}[...]")
         before = _contents(own)
-        self._watches.append((place, lambda: _differ(_contents(own), before)))
+        self._watches.append((place, lambda: differ(_contents(own), before)))
         return own
 
     def _holder(self, value: Any, place: str) -> Any:
@@ -109,12 +110,12 @@ class _Loan:
         except Exception:
             own = value  # it refuses to be copied, and can still be watched
         if own is not value:
-            for name, item in _attributes(value).items():
+            for name, item in attributes(value).items():
                 lent = item if name.startswith("_") else self.copy(item, f"{place}.{name}")
                 object.__setattr__(own, name, lent)
             if isinstance(value, BaseModel):
                 object.__setattr__(own, "__pydantic_private__", value.__pydantic_private__)
-        before = _attributes(own)
+        before = attributes(own)
         self._holders.append((value, own, before))
         self._watches.append((place, partial(_has_other_attributes, own, before)))
         return own
@@ -132,6 +133,12 @@ def _holds_data(value: Any, outermost: bool) -> bool:
     return outermost and not _is_a_librarys(kind) and not hasattr(kind, "__del__")
 
 
+def is_plain_class(kind: type) -> bool:
+    """Whether its objects are just attributes: all of it is the user's, and it owns nothing."""
+    bases = (base for base in kind.__mro__ if base not in (object, ABC, Generic, SimpleNamespace))
+    return kind is not object and not _owns(kind) and not any(map(_is_a_librarys, bases))
+
+
 def _is_attrs(kind: type) -> bool:
     return hasattr(kind, "__attrs_attrs__")
 
@@ -147,7 +154,7 @@ def _is_a_librarys(kind: type) -> bool:
     return file.startswith(_LIBRARIES)
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes(value: Any) -> dict[str, Any]:
     found = dict(getattr(value, "__dict__", ()))
     for kind in type(value).__mro__:
         for name, member in vars(kind).items():
@@ -158,14 +165,14 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _has_other_attributes(own: Any, before: dict[str, Any]) -> bool:
-    now, kind = _attributes(own), type(own)
+    now, kind = attributes(own), type(own)
     names = [
         name
         for name in now.keys() | before.keys()
         if not name.startswith("_")
         and (name in before or not hasattr(getattr(kind, name, None), "attrname"))  # nor cached
     ]
-    return _differ(*([each.get(name, _ABSENT) for name in names] for each in (now, before)))
+    return differ(*([each.get(name, _ABSENT) for name in names] for each in (now, before)))
 
 
 def _contents(collection: Any) -> list[Any]:
@@ -174,7 +181,7 @@ def _contents(collection: Any) -> list[Any]:
     return list(collection)
 
 
-def _differ(now: list[Any], before: list[Any]) -> bool:
+def differ(now: list[Any], before: list[Any]) -> bool:
     return len(now) != len(before) or not all(map(_is_same, now, before))
 
 

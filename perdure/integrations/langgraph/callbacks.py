@@ -25,12 +25,14 @@ from langgraph.pregel._messages import StreamMessagesHandler
 from langgraph.pregel._tools import StreamToolCallHandler
 from langgraph.pregel.protocol import StreamProtocol
 
+from perdure.integrations.common.unadapted import http_recording
 from perdure.integrations.langgraph.scope import CONF
 from perdure.integrations.langgraph.values import ATOMS
 from perdure_actors.lowlevel import in_handler
 from perdure_actors.public import NotDurable
 
 _STREAMS = (StreamMessagesHandler, StreamToolCallHandler)
+_MODEL_STARTS = ("on_chat_model_start", "on_llm_start")
 #: Among a call's callbacks, it says that the call is part of a durable graph.
 MARKER = BaseCallbackHandler()
 MARKER.run_inline = True
@@ -40,6 +42,12 @@ def install() -> None:
     def handle(deliver: Any, instance: None, args: Any, kwargs: Any) -> Any:
         handlers, *rest = args
         if any(handler is MARKER for handler in handlers) and in_handler():
+            if rest[0] in _MODEL_STARTS and http_recording.get() is None:
+                raise NotDurable(
+                    "A graph's router, entrypoint or other handler code asked a model in a way "
+                    "that cannot be a step, so replay would ask again. Make that code async and "
+                    "await a chat model's ainvoke, or ask in a node or a task."
+                )
             handlers = [handler for handler in handlers if isinstance(handler, _STREAMS)]
         return deliver(handlers, *rest, **kwargs)
 

@@ -8,11 +8,13 @@ from collections import deque
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import fields, is_dataclass
+from functools import cached_property
 from operator import is_
 from typing import Any
 
 from pydantic import BaseModel
 
+from perdure.integrations.common.lending import ChangeLost, attributes, differ, is_plain_class
 from perdure.integrations.langgraph.values import ATOMS
 
 #: The keys, indexes and attributes that lead from the state to one of its parts.
@@ -43,7 +45,10 @@ _KEYED = (dict, _Fields)
 class Watched:
     """A copy of the data in a value. Anything else in it, such as a client, is shared."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, is_shared: bool = False) -> None:
+        self._is_shared = is_shared
+        #: By id: the class of the object that it is part of, the thing itself, and what it held.
+        self._fixed: dict[int, tuple[type, Any, list[Any]]] = {}
         self._parts: list[tuple[Path, Any, Any]] = []
         self._empty: list[tuple[Path, Any]] = []
         self._copies: dict[int, Any] = {}
@@ -61,6 +66,7 @@ class Watched:
             items = (self._copy(item, (*path, at)) for at, item in enumerate(value))
             return getattr(kind, "_make", tuple)(items)
         if (part := _container(value)) is None:
+            self._fix(value, kind)
             return value
         own = self._copies[id(value)] = value.copy() if kind in (list, dict) else copy(value)
         part = _container(own)
@@ -68,12 +74,26 @@ class Watched:
             for key, item in list(part.items() if isinstance(part, _KEYED) else enumerate(part)):
                 if type(item) not in ATOMS:
                     part[key] = self._copy(item, (*path, key))
-        # The outermost object is made for this one node, and the graph never reads it again.
-        if path:
+        # Most often the outermost object is made for this one node, and is never read again.
+        if path or self._is_shared:
             self._parts.append((path, part, _snapshot(part)))
         return own
 
+    def _fix(self, value: Any, owner: type) -> None:
+        """An object of the user's class may be compared by identity, so it is not copied."""
+        if type(value) not in ATOMS and id(value) not in self._fixed:
+            self._fixed[id(value)] = owner, value, (held := _held(value))
+            for item in held:
+                self._fix(item, owner)
+
     def changes(self) -> list[Change]:
+        for owner, value, before in self._fixed.values():
+            if differ(_held(value), before):
+                raise ChangeLost(
+                    f"A step changed the {owner.__name__} in its graph's state, which replay would "
+                    "not do again. Make that class a dataclass, or return the change. A client may "
+                    "keep what it changes under names that begin with an underscore."
+                )
         parts = self._parts + [(path, now, type(now)()) for path, now in self._empty if now]
         return [[path, *edit] for path, now, before in parts for edit in _edits(now, before)]
 
@@ -94,6 +114,24 @@ def _container(value: Any) -> Any:
     if declared := fields(kind) if is_dataclass(kind) else getattr(kind, "__attrs_attrs__", None):
         return _Fields(value, [field.name for field in declared])
     return None
+
+
+def _held(value: Any) -> list[Any]:
+    """What is in it, unless it is a client. Beside a client, private attributes are left out."""
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    if isinstance(value, list | tuple | set | deque):
+        return list(value)
+    if _container(value) is None and not is_plain_class(type(value)):
+        return []
+    found = attributes(value)
+    held: list[Any] = []
+    is_data = all(type(item) in ATOMS or _container(item) is not None for item in found.values())
+    for name, item in found.items():
+        is_watched = not name.startswith("_") or (is_data and _container(item) is not None)
+        if is_watched and not isinstance(getattr(type(value), name, None), cached_property):
+            held += name, item
+    return held
 
 
 def _snapshot(part: Any) -> Any:

@@ -26,7 +26,7 @@ from perdure.integrations.common.calls import (
     declare,
     keep_from_steps,
 )
-from perdure.integrations.langgraph import callbacks, metering, nodes, storage, tools
+from perdure.integrations.langgraph import callbacks, metering, models, nodes, storage, tools
 from perdure.integrations.langgraph.scope import (
     CHECKPOINTED,
     CONF,
@@ -134,7 +134,7 @@ def is_adapted(graph: Any, config: Any) -> bool:
 
 @cache
 def _install() -> None:
-    for module in (callbacks, metering, nodes, storage, tools):
+    for module in (callbacks, metering, models, nodes, storage, tools):
         module.install()
     wrapt.wrap_function_wrapper(Pregel, "astream", _astream)
     wrapt.wrap_function_wrapper(Pregel, "stream", _stream)

@@ -1,6 +1,7 @@
 """Watches the models that a step calls: their usage, their prices and their text."""
 
-from contextvars import ContextVar
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from typing import Any
 from uuid import UUID
 
@@ -28,6 +29,7 @@ class Watcher(BaseCallbackHandler):
     def __init__(self, name: str, budget: str | None, tool: str | None) -> None:
         self._name, self._budget, self._tool = name, budget, tool
         self._meters: dict[UUID, Meter] = {}
+        self._context = copy_context()  # a thread of the node's own does not know its step
         #: A node or its middleware may catch any error, so the step raises this one again.
         self.fault: PerdureError | None = None
 
@@ -46,16 +48,17 @@ class Watcher(BaseCallbackHandler):
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **more: Any) -> None:
         if (meter := self._meters.pop(run_id, None)) is not None:
-            _charge(meter, response)
+            self._context.copy().run(_charge, meter, response)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **more: Any) -> None:
         if (meter := self._meters.pop(run_id, None)) is None:
             return
         # The openai client raises for a structured reply that was cut off, which is billed.
         if hasattr(completion := getattr(error, "completion", None), "model_dump"):
-            meter.charge_reply(completion.model_dump(warnings=False))  # type: ignore[union-attr]
+            reply = completion.model_dump(warnings=False)  # type: ignore[union-attr]
+            self._context.copy().run(meter.charge_reply, reply)
         elif (response := more.get("response")) is not None:
-            _charge(meter, response)
+            self._context.copy().run(_charge, meter, response)
 
     def on_tool_start(self, serialized: Any, input_str: str, **more: Any) -> None:
         name = (serialized or {}).get("name")
@@ -94,6 +97,22 @@ watcher: ContextVar[Watcher | None] = ContextVar("perdure.langgraph", default=No
 def install() -> None:
     register_configure_hook(watcher, inheritable=True)
     wrapt.register_post_import_hook(_ask_for_usage, "langchain_openai.chat_models.base")
+    wrapt.wrap_function_wrapper(ThreadPoolExecutor, "submit", _submit)
+
+
+def _submit(plain: Any, pool: Any, args: Any, kwargs: Any) -> Any:
+    """A pool passes on no context variables, so the models that it calls would go uncounted."""
+    if (watching := watcher.get()) is None or not args:
+        return plain(*args, **kwargs)
+
+    def watched() -> Any:
+        token = watcher.set(watching)
+        try:
+            return args[0](*args[1:], **kwargs)
+        finally:
+            watcher.reset(token)
+
+    return plain(watched)
 
 
 def _ask_for_usage(module: Any) -> None:

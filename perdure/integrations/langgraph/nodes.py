@@ -227,6 +227,7 @@ class _Node(Runnable[Any, Any]):
 
     def _work(self, input: Any, options: StepOptions) -> Work:
         work = Work(self._traced, input, {"at": self._visit.place}, options, {"state": input})
+        work.shares_state = self._task.path[0] == PUSH  # a Send's argument may be part of the state
         if self._is_call:
             work.arguments = self._task.proc.trace_inputs(input)
         elif self.name == MODEL and isinstance(input, dict) and "messages" in input:

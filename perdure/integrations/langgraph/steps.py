@@ -59,6 +59,10 @@ class Work:
     from_mock: Callable[[Any], Any] = lambda value: value
     #: The name of the tool, if this is a tool call.
     tool: str | None = None
+    #: Whether `stream=True` publishes the text of its models.
+    streams: bool = True
+    #: Whether the graph may read `state` itself again, and not only its parts.
+    shares_state: bool = False
 
 
 async def run_step(visit: Visit, work: Work, config: Any) -> Any:
@@ -119,9 +123,9 @@ class _Attempt:
 
     async def outcome(self) -> dict[str, Any]:
         visit, work = self._visit, self._work
-        kind = Streamer if visit.invocation.settings.stream and not work.tool else Watcher
+        kind = Streamer if visit.invocation.settings.stream and work.streams else Watcher
         watcher.set(watching := kind(visit.step, await cost_budget(), work.tool))
-        state = changes.Watched(work.state)
+        state = changes.Watched(work.state, work.shares_state)
         context = self._config[CONF][keys.CONFIG_KEY_RUNTIME].context
         try:
             with lent(context, "runtime.context", IN_HANDLER) as own:

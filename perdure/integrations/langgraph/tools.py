@@ -135,7 +135,9 @@ async def _call(plain: Any, node: Any, request: Any, kind: str, config: Any) -> 
     options = own_options(given, invocation.settings.tool_step, f"the tool {name}")
     run = partial(make, state)
     if options is not None:
-        work = Work(make, state, identity, options, call["args"], from_mock, tool.name)
+        work = Work(
+            make, state, identity, options, call["args"], from_mock, tool.name, streams=False
+        )
         run = partial(run_step, visit, work)
     return _answering(call, *await answered(visit, config, state, run))
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
+    LLMToolEmulator,
     SummarizationMiddleware,
     ToolRetryMiddleware,
     dynamic_prompt,
@@ -297,6 +298,17 @@ def state_changed_in_place(**options):
 
     graph = line(jot, answer, state=Draft, **options)
     return graph, {"notes": Notes(), "extra": {"old": 1}}
+
+
+@kind
+def models_asked_in_the_handler(**options):
+    async def route(state):
+        await llm().ainvoke("which way?")
+        return "agent"
+
+    agent = create_agent(llm(), [find], middleware=[LLMToolEmulator(model=llm())])
+    builder = StateGraph(MessagesState).add_node("agent", agent)
+    return builder.add_conditional_edges(START, route).compile(**options), asking("call find")
 
 
 @kind

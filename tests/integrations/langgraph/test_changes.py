@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import attrs
 import pytest
 
+from perdure import NotDurable
 from perdure.integrations.langgraph.changes import Watched, apply
 from tests.integrations.langgraph.graphs import Answer
 
@@ -54,3 +55,20 @@ def test_a_change_reaches_the_original_only_through_its_record(name):
     assert state == before and bool(watched.changes()) == (name != "nothing")
     apply(deepcopy(watched.changes()), state)
     assert state == expected
+
+
+class Memory:
+    def __init__(self, client=None):
+        self.count, self._items, self.client = 0, [], client
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda own: own._items.append(1), lambda own: setattr(own, "count", 1)]
+)
+def test_a_change_to_an_object_of_the_users_class_is_refused(edit):
+    watched = Watched({"own": (own := Memory()), "cached": Memory(client=object())})
+    watched.value["cached"]._items.append(1)
+    assert watched.value["own"] is own and watched.changes() == []
+    edit(own)
+    with pytest.raises(NotDurable, match="changed the Memory"):
+        watched.changes()
