@@ -27,6 +27,18 @@ _PARSERS = [
     "langchain_openai.chat_models.base.BaseChatOpenAI._create_chat_result",
     "langchain_openai.chat_models.base.ChatOpenAI._create_chat_result",
     "langchain_openai.chat_models.azure.AzureChatOpenAI._create_chat_result",
+    "langchain_openai.chat_models.base._oai_structured_outputs_parser",
+    *(
+        f"langchain_core.output_parsers.{parser}.parse_result"
+        for parser in (
+            "base.BaseOutputParser",
+            "json.JsonOutputParser",
+            "pydantic.PydanticOutputParser",
+            "openai_tools.JsonOutputToolsParser",
+            "openai_tools.JsonOutputKeyToolsParser",
+            "openai_tools.PydanticToolsParser",
+        )
+    ),
 ]
 
 

@@ -287,6 +287,7 @@ def test_bad_options_are_refused(options):
 @pytest.mark.slow
 async def test_frameworks_need_no_adapter_and_one_that_has_it_is_charged_once(app, endpoint):
     import agents
+    from langchain_core.output_parsers import StrOutputParser
     from langchain_openai import ChatOpenAI
     from pydantic_ai import Agent
     from pydantic_ai.models.openai import OpenAIChatModel
@@ -306,7 +307,7 @@ async def test_frameworks_need_no_adapter_and_one_that_has_it_is_charged_once(ap
             return [
                 (await plain.run("hi")).output,
                 (await adapted.run("hi")).output,
-                (await chat.ainvoke("hi")).content,
+                await (chat | StrOutputParser()).ainvoke("hi"),
                 (await agents.Runner.run(agent, "hi")).final_output,
             ]
 
@@ -349,3 +350,33 @@ async def test_a_worker_is_killed_while_its_text_is_arriving(fleet, endpoint, mo
         fleet.start()
         assert await run.result() == await shown_text(run) == TEXT
     assert [seen.json.get("stream") for seen in endpoint.seen] == [None, True, True]
+
+
+@pytest.mark.slow
+async def test_langchains_structured_output_is_parsed_in_place_and_no_lambda_of_the_users():
+    from langchain_core.runnables import RunnableLambda
+    from langchain_openai import ChatOpenAI
+    from pydantic import BaseModel
+
+    class Answer(BaseModel):
+        n: int
+
+    app, message = App("parsed"), {"role": "assistant", "content": '{"n": 7}'}
+    transport = httpx.MockTransport(
+        lambda request: httpx.Response(200, json={"choices": [{"message": message}]})
+    )
+    client = httpx.AsyncClient(transport=transport)
+    chat = ChatOpenAI(
+        model="gpt-4o", base_url="http://127.0.0.1:9", api_key=p.KEY, http_async_client=client
+    )
+    chain = chat.with_structured_output(Answer, method="json_schema")
+
+    @app.task
+    async def work(own: bool) -> int:
+        with record_http():
+            return (await (RunnableLambda(lambda x: x) if own else chain).ainvoke("hi")).n
+
+    async with testing.env(app):
+        assert await work(False) == 7
+        with pytest.raises(NotDurable, match=r"in a thread .*<lambda>"):
+            await work(True)

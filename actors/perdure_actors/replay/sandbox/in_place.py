@@ -11,7 +11,12 @@ from perdure_actors.replay.sandbox import blocking
 from perdure_streams.errors import ConfigError
 
 #: A library hands every function to the executor inside one of these, which says nothing of it.
-_WRAPPERS = ("langchain_core.runnables.config.run_in_executor.<locals>.wrapper",)
+#: Each is given with the way to that function from the variables that it closes over.
+_WRAPPERS = {
+    "langchain_core.runnables.config.run_in_executor.<locals>.wrapper": ("func",),
+    "langchain_core.runnables.base.RunnableLambda._ainvoke.<locals>.func": ("self", "func"),
+    "langchain_core.runnables.base.RunnableLambda._atransform.<locals>.func": ("self", "func"),
+}
 #: Whether the guards stay on, by the full name of each function that may run in place.
 _named: ContextVar[Mapping[str, bool] | None] = ContextVar("perdure.in_place", default=None)
 
@@ -41,17 +46,23 @@ def permitted(function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[
     while isinstance(owner := getattr(call.func, "__self__", None), Context) and call.args:
         call, context = partial(call.args[0], *call.args[1:], **call.keywords), owner
     named = _named.get() or {}
-    guarded = next((named[name] for name in _names(call.func) if name in named), None)
+    names = list(_names(call.func))
+    guarded = next((named[name] for name in names if name in named), None)
     if guarded is None:
-        raise blocking.refusal("run code in a thread")
+        raise blocking.refusal(f"run code in a thread ({names[-1]})")
     return partial(context.run, call if guarded else blocking.unguarded()(call))
 
 
 def _names(function: Any) -> Iterator[str]:
-    """Its own, and that of the `func` that it closes over, if it is a known wrapper."""
+    """Its own, and those of what it wraps, if it is a known wrapper."""
+    function = function.func if isinstance(function, partial) else function
     yield (name := _name(function))
     if name in _WRAPPERS:
-        yield _name(inspect.getclosurevars(function).nonlocals.get("func"))
+        variable, *attributes = _WRAPPERS[name]
+        inner = inspect.getclosurevars(function).nonlocals.get(variable)
+        for attribute in attributes:
+            inner = getattr(inner, attribute, None)
+        yield from _names(inner)
 
 
 def _name(function: object) -> str:
