@@ -13,7 +13,7 @@ from perdure_actors.state.tracked import TrackedDict
 from perdure_streams.codec.codec import Codec, codec_for
 from perdure_streams.codec.coercion import lenient, lossless
 from perdure_streams.codec.described import is_described
-from perdure_streams.codec.schemas import has_generics, rebuilds
+from perdure_streams.codec.schemas import rebuilds
 from perdure_streams.errors import ConfigError, Unstorable
 
 # The settings of a model that bear on how its fields' values load.
@@ -89,8 +89,7 @@ def layout_of(cls: type[BaseModel]) -> StateLayout:
         ) from error
     fields = {name: _layout(cls, name, field) for name, field in cls.model_fields.items()}
     schema, validator = lossless(cls.__pydantic_core_schema__, cls.__pydantic_validator__)
-    if has_generics(schema):
-        validator = lenient(schema)
+    validator = lenient(schema) or validator
     return StateLayout(fields, _has_rules(cls), rebuilds(schema), validator.validate_python)
 
 

@@ -26,16 +26,16 @@ from pydantic import (
 from pydantic_core import to_json
 
 from perdure_streams.codec.class_lookup import find_class, module_of
-from perdure_streams.codec.coercion import DroppedKeys, check_keys, lenient, lossless
+from perdure_streams.codec.coercion import A_REPLY, DroppedKeys, check_keys, lenient, lossless
 from perdure_streams.codec.compare import Difference, difference, is_missing
 from perdure_streams.codec.described import Describer, Misfit, Reviver, is_described
 from perdure_streams.codec.expansion import check_expansion
 from perdure_streams.codec.fastpath import Copier, copier
 from perdure_streams.codec.flatten import SAFE, Flattener, NotData, TypedFlattener, clone
+from perdure_streams.codec.from_dicts import input_validator
 from perdure_streams.codec.records import MissingField, has_loose_attributes
 from perdure_streams.codec.schemas import (
     classes_in,
-    has_generics,
     invents,
     outer_classes,
     rebuilds,
@@ -176,12 +176,12 @@ class Codec:
     def coerce(self, value: Any, *, from_json: bool = False) -> Any:
         """Pydantic's validation of a caller's input. It raises whatever the validators raise."""
         if from_json:
-            valid = self._validator.validate_json(to_json(value, inf_nan_mode="constants"))
+            valid = self._for_input.validate_json(to_json(value, inf_nan_mode="constants"))
         elif self._untyped:
             return value
         else:
             try:
-                valid = self._validate(value)
+                valid = self._for_input.validate_python(value)
             except ValidationError:
                 if self._fit is self._validate:
                     raise
@@ -212,8 +212,13 @@ class Codec:
     @cached_property
     def _fit(self) -> Callable[..., Any]:
         """Validation for a value whose objects are to stay as they are."""
-        schema = self._schema
-        return lenient(schema).validate_python if has_generics(schema) else self._validate
+        validator = lenient(self._schema)
+        return self._validate if validator is None else validator.validate_python
+
+    @cached_property
+    def _for_input(self) -> Any:
+        made = input_validator(self._schema, lambda kind, value: codec_for(kind).coerce(value))
+        return made or self._validator
 
     def _load(self, plain: Any, what: str, validate: Callable[..., Any]) -> Any:
         try:
@@ -393,11 +398,12 @@ def explain(error: Exception) -> str:
     if not isinstance(error, ValidationError):
         return f"a validator raised {type(error).__qualname__}"
     problems = []
-    for item in error.errors(include_input=False, include_context=False)[:3]:
+    items = error.errors(include_input=False, include_context=False)
+    for item in [each for each in items if A_REPLY not in each["loc"]][:3]:
         kind = item["type"]
         quoting = "url" not in item or kind.endswith(_QUOTING)
         problem = f"rejected by validation [{kind}]" if quoting else item["msg"]
-        place = ".".join([str(step)[:40] for step in item["loc"]])
+        place = ".".join([text[:40] for text in map(str, item["loc"]) if A_REPLY not in text])
         problems.append(f"{place}: {problem}" if place else problem)
     return "; ".join(problems)
 

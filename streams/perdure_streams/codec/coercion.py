@@ -5,7 +5,8 @@ By default it drops the keys that a `TypedDict` or a model does not list, and tu
 """
 
 import dataclasses
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,7 +14,12 @@ from pydantic import AliasChoices, AliasPath, BaseModel, RootModel
 from pydantic_core import SchemaValidator, core_schema
 
 from perdure_streams.codec.packing import ATOMS
-from perdure_streams.codec.schemas import VALUES, nodes
+from perdure_streams.codec.schemas import VALUES, has_generics, nodes
+
+#: Their clients take a part of a reply wherever they ask for a `TypedDict`.
+_SDKS = ("openai", "anthropic")
+#: Labels that choice in a union. The user did not write it, so errors leave it out.
+A_REPLY = "<a reply>"
 
 
 class DroppedKeys(Exception):
@@ -28,16 +34,19 @@ def lossless(schema: Any, validator: Any) -> tuple[Any, Any]:
     """The schema and its validator, changed so that `TypedDict`s and iterables keep everything."""
     if not any(node["type"] in ("typed-dict", "generator") for node in nodes(schema)):
         return schema, validator
-    schema = _rewritten(schema)
+    schema = rewritten(schema, _losslessly)
     return schema, validator_of(schema)
 
 
-def lenient(schema: Any) -> SchemaValidator:
-    """A validator that takes a generic model whose arguments are open for the annotated one.
+def lenient(schema: Any) -> SchemaValidator | None:
+    """A validator that leaves the SDKs' objects as they are. None if the schema needs none.
 
-    The SDKs give `Parsed[T]` where they promise `Parsed[Answer]`, and pydantic would rebuild it.
+    They give `Parsed[T]` where they promise `Parsed[Answer]`, which pydantic would rebuild, and
+    a history that is annotated as their params holds their replies too.
     """
-    return validator_of(_rewritten(schema, open_generics=True))
+    if not has_generics(schema) and not any(map(_sdk_model, nodes(schema))):
+        return None
+    return validator_of(rewritten(schema, _leniently))
 
 
 def validator_of(schema: Any) -> SchemaValidator:
@@ -45,29 +54,45 @@ def validator_of(schema: Any) -> SchemaValidator:
     return SchemaValidator(schema, _use_prebuilt=False)
 
 
-def _rewritten(held: Any, open_generics: bool = False) -> Any:
+def rewritten(held: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of a schema with `change` applied to each node, from the inside out."""
     if type(held) is list or type(held) is tuple:
-        return type(held)(_rewritten(each, open_generics) for each in held)
+        return type(held)(rewritten(each, change) for each in held)
     if type(held) is not dict:
         return held
-    kind = held.get("type")
-    kept = VALUES if type(kind) is str else ()
-    node = {
-        key: inner if key in kept else _rewritten(inner, open_generics)
-        for key, inner in held.items()
-    }
-    if kind == "typed-dict" and node.get("extra_behavior") != "forbid":
+    kept = VALUES if type(held.get("type")) is str else ()
+    node = {key: inner if key in kept else rewritten(inner, change) for key, inner in held.items()}
+    return change(node) if kept else node
+
+
+def wrapped(node: Any, function: Callable[[Any, Any], Any]) -> Any:
+    return core_schema.no_info_wrap_validator_function(function, node, ref=node.pop("ref", None))
+
+
+def _losslessly(node: Any) -> Any:
+    if node["type"] == "typed-dict" and node.get("extra_behavior") != "forbid":
         if not _chooses_extra(node.get("cls")):
             node["extra_behavior"] = "allow"
-    elif kind == "generator":
-        node["type"] = "list"
-        return core_schema.no_info_wrap_validator_function(
-            _as_given, node, ref=node.pop("ref", None)
-        )
-    elif open_generics and kind == "model" and (origin := node.get("generic_origin")):
-        keep = partial(_unless_open, origin)
-        return core_schema.no_info_wrap_validator_function(keep, node, ref=node.pop("ref", None))
+    elif node["type"] == "generator":
+        return wrapped(node | {"type": "list"}, _as_given)
     return node
+
+
+def _leniently(node: Any) -> Any:
+    if node["type"] == "model" and (origin := node.get("generic_origin")):
+        return wrapped(node, partial(_unless_open, origin))
+    if model := _sdk_model(node):
+        choices = [(core_schema.is_instance_schema(model), A_REPLY), node]
+        return core_schema.union_schema(choices, mode="left_to_right", ref=node.pop("ref", None))
+    return node
+
+
+def _sdk_model(node: Any) -> Any:
+    """The base of an SDK's replies, if this is one of its `TypedDict`s."""
+    if node["type"] != "typed-dict":
+        return None
+    package = getattr(node.get("cls"), "__module__", "").partition(".")[0]
+    return getattr(sys.modules.get(package), "BaseModel", None) if package in _SDKS else None
 
 
 def _unless_open(origin: type[BaseModel], value: Any, validate: Any) -> Any:
@@ -118,6 +143,7 @@ def _field_by_key(cls: Any) -> dict[Any, str]:
     # Computed fields are in what the class itself writes out, and are worked out again.
     names: dict[Any, str] = dict.fromkeys(getattr(cls, "model_computed_fields", ()), "")
     names.update({name: name for name in getattr(cls, "__dataclass_fields__", ())})
+    names.update(dict.fromkeys(getattr(cls, "__sqlmodel_relationships__", ()), ""))
     for name, field in getattr(cls, "__pydantic_fields__", {}).items():
         names[name] = name
         names.update(_aliases(field.validation_alias or field.alias, name))
@@ -141,4 +167,7 @@ def _reads_any_key(cls: Any) -> bool:
         found.root_validators
         or any(v.info.mode != "after" for v in found.model_validators.values())
     )
-    return bool(early or _chooses_extra(cls) or getattr(cls, "__pydantic_custom_init__", False))
+    own_init = getattr(cls, "__pydantic_custom_init__", False)
+    init = getattr(cls.__init__, "_sa_original_init", cls.__init__)
+    own_init = own_init and not init.__module__.startswith("sqlmodel.")  # which drops them
+    return bool(early or _chooses_extra(cls) or own_init)

@@ -1,6 +1,7 @@
 """The objects of real libraries, as arguments, results and state."""
 
 import email.message
+import io
 import json
 import urllib.error
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from openai.types import chat, responses
 from pydantic import BaseModel, PlainSerializer, PlainValidator, create_model
 from pydantic_ai import messages as pai
 
-from perdure import Actor, storable
+from perdure import Actor, InvalidArguments, storable
 from perdure_actors.arguments.list_cache import ListCache
 from perdure_actors.arguments.signature import Signature
 from perdure_actors.state.patches import apply_patch
@@ -35,11 +36,14 @@ from perdure_streams.errors import Unstorable
 URL = "http://127.0.0.1:9"
 SECRET = "hunter" + "2"
 
-storable(
-    np.ndarray,
-    dump=lambda array: (array.dtype.str, array.shape, array.tobytes()),
-    load=lambda parts: np.frombuffer(parts[2], parts[0]).reshape(parts[1]).copy(),
-)
+
+def dump_array(array: np.ndarray) -> bytes:
+    np.save(file := io.BytesIO(), array.copy(order="C"), allow_pickle=False)
+    return file.getvalue()
+
+
+storable(np.ndarray, dump=dump_array, load=lambda data: np.load(io.BytesIO(data)))
+storable(np.float64, dump=float, load=np.float64)  # as a score or a mean is
 
 
 class Answer(BaseModel):
@@ -163,6 +167,15 @@ CASES = {
         list[chat.ChatCompletionMessageParam | chat.ChatCompletionMessage],
         [{"role": "user", "content": "a"}, completion().choices[0].message],
     ),
+    "replies as openai params": lambda: (
+        list[chat.ChatCompletionMessageParam],
+        [
+            {"role": "assistant", "tool_calls": completion().choices[0].message.tool_calls},
+            completion().choices[0].message,
+        ],
+    ),
+    "replies as input": lambda: (list[responses.ResponseInputItemParam], response().output),
+    "structured array": lambda: (np.ndarray, np.zeros(2, [("a", "i4"), ("b", "f4")])),
     "claude": lambda: (anthropic.types.Message, claude()),
     "parsed claude": lambda: (anthropic.types.Message, claude("parse", output_format=Answer)),
     "claude params": lambda: (
@@ -334,3 +347,29 @@ def test_the_errors_of_requests_and_urllib():
 
     error = failure(fail)
     assert (error.code, error.headers["etag"]) == (404, "e")
+
+
+@pytest.mark.parametrize("from_json", [True, False])
+def test_a_dict_for_a_row_or_an_attrs_class_is_validated_and_loses_no_key(from_json):
+    def given(annotation, value):
+        signature = signature_for(list[annotation | None])
+        args = signature.from_json([[value]], {}) if from_json else ([[value]], {})
+        return signature.load(stored(signature.dump(*args)))[0][0][0]
+
+    assert given(Hero, {"id": "7", "name": "a"}).id == 7
+    assert given(Order, {"items": [{"n": "1"}], "total": 2}) == Order([Answer(n=1)], 2)
+    for annotation, value, problem in [
+        (Hero, {"id": "x", "name": "a"}, "0.id"),
+        (Hero, {}, "name: Field required"),
+        (Hero, {"name": "a", "age": 3}, "no field for 'age'"),
+        (Label, {"text": "a", "$class": "os:system"}, "no field for"),
+        (Label, {"text": 3}, "valid string"),
+        (Label, {}, "rejected by validation"),
+    ]:
+        with pytest.raises(InvalidArguments, match=problem):
+            given(annotation, value)
+
+
+def test_a_misfit_among_an_sdks_params_is_explained_by_its_own_types():
+    with pytest.raises(InvalidArguments, match=r"\(0\.ChatCompletion\w+Param\.content"):
+        signature_for(list[chat.ChatCompletionMessageParam]).dump([[{"role": "user"}]], {})
