@@ -5,6 +5,7 @@ import itertools
 import threading
 from dataclasses import dataclass, field
 
+import pydantic_ai
 import pytest
 
 from perdure import (
@@ -230,7 +231,7 @@ class Basket:
 
 
 @pytest.mark.parametrize("in_handler", [False, True])
-async def test_only_a_tool_in_the_handler_may_change_its_data(app, model, kit, in_handler):
+async def test_a_change_to_the_agents_data_is_kept_or_refused(app, model, kit, in_handler):
     async def add(ctx: kit.Context, item: str) -> str:
         kit.data(ctx).items.append(item)
         return "added"
@@ -246,7 +247,8 @@ async def test_only_a_tool_in_the_handler_may_change_its_data(app, model, kit, i
     model.script = calling(("add", {"item": "tea"}))
     agent = kit(kit.tool(add, in_handler=in_handler))
     _, live, replayed = await live_and_replayed(app, work)
-    assert live == replayed == ((False, ["tea"]) if in_handler else (True, []))
+    is_kept = in_handler or kit.Context is pydantic_ai.RunContext
+    assert live == replayed == ((False, ["tea"]) if is_kept else (True, []))
 
 
 async def test_a_tool_in_the_handler_can_start_a_task(app, model, kit):

@@ -114,6 +114,29 @@ def test_changes_are_seen_at_any_depth_and_when_the_tool_fails():
     assert deps["inner"][0].notes == [Counter()]
 
 
+class Tally:
+    def __init__(self):
+        self._total = 0
+
+
+def test_a_change_inside_a_plain_object_is_refused():
+    deps = Record(Client(), [Tally()])
+    with pytest.raises(NotDurable, match="notes"), lent(deps, "deps", "") as own:
+        own.notes[0]._total += 1
+    assert deps.notes[0]._total == 0
+
+
+def test_a_change_to_a_clients_own_state_is_logged(caplog):
+    deps = Plain(Client())
+    deps._cart = []
+    with lent(deps, "logged", "") as own:
+        own._cart.append("tea")
+        own._token = "secret"
+        own.client.sent += 1
+    places = {record.args[0] for record in caplog.records}
+    assert places == {"logged._cart", "logged._token", "logged.client"}
+
+
 def test_private_attributes_and_a_librarys_client_are_left_alone():
     deps, client = Plain(Client()), httpx.AsyncClient()
     with lent(deps, "deps", "") as own, lent(client, "deps", "") as same:

@@ -235,3 +235,46 @@ async def test_tools_and_requests_are_mocked_and_crashed_by_name(stream):
         assert await ask() == "refunded 3"
         assert t.calls("shop.tool.refund") == [(1,), (1,), (3,)]
         assert [len(call.arguments["messages"]) for call in t.calls("shop.model")] == [1, 3, 5]
+
+
+BILLED = {"id": "chat", "model": "gpt-4o", "usage": {"prompt_tokens": 100, "completion_tokens": 10}}
+
+
+def unparsable(reply):
+    reply._json(200, BILLED | {"object": "chat.completion", "choices": [{"message": 5}]})
+
+
+def broken_stream(reply):
+    choice = {"index": 0, "delta": {"content": "So"}}
+    reply._events([BILLED | {"choices": [choice]}, {"error": {"message": "Overloaded."}}])
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+@pytest.mark.parametrize("fault", [unparsable, broken_stream])
+async def test_a_billed_reply_that_fails_is_charged_once(model, fault, fallback):
+    models = FallbackModel(MODEL, MODEL) if fallback else MODEL
+    app, ask = served(Agent(models, capabilities=[Durability(stream=fault is broken_stream)]))
+    model.script = lambda request: fault
+    async with testing.env(app) as t:
+        run = await ask.spawn()
+        await t.settle()
+        status = await run.status()
+    assert status.phase == "failed" and status.usage.tokens == len(model.requests) * TOKENS > 0
+    assert status.usage.cost == pytest.approx(len(model.requests) * 0.00035)
+
+
+async def test_a_limited_request_waits_for_as_long_as_the_provider_asks(model):
+    def busy(reply):
+        reply.send_response(429)
+        reply.send_header("Retry-After", "50")
+        reply.end_headers()
+
+    options = {"limit": Limit("patient", rate=9, per=1), "retry": Retry(attempts=2)}
+    app, ask = served(Agent(MODEL, capabilities=[Durability(model_step=options)]))
+    model.script = lambda request: busy if len(model.requests) == 1 else "done"
+    async with testing.env(app) as t:
+        run = await ask.spawn()
+        await t.advance(49)
+        assert len(model.requests) == 1
+        await t.advance(15)
+        assert len(model.requests) == 2 and await run.result() == "done"

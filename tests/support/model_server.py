@@ -34,7 +34,8 @@ class Request:
 class ModelServer(ThreadingHTTPServer):
     """`script(request)` gives the answer, as one of:
 
-    text, or a tuple of its pieces; a list of (tool, arguments); an HTTP status.
+    text, or a tuple of its pieces; a list of (tool, arguments); an HTTP status; a function
+    that is given the request's handler, and writes the reply itself.
     """
 
     def __init__(self, script=None):
@@ -70,6 +71,9 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):  # the worker has been killed
             if isinstance(answer, int):
                 self._json(answer, {"error": {"message": "scripted"}})
+                return
+            if callable(answer):
+                answer(self)
                 return
             # Like a real model's, the ids differ if a request is made again.
             calls = [

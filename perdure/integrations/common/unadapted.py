@@ -40,7 +40,10 @@ def _guard_pydantic_ai(module: Any) -> None:
 
     if not hasattr(module, "UserPromptNode"):
         return  # a version that the adapter refuses, which must still import
-    fix = "Give the agent a name and capabilities=[Durability()], from perdure.pydantic_ai"
+    fix = (
+        "Give the agent a name and capabilities=[Durability()], or run it inside "
+        "`with durable_agents():`, both from perdure.pydantic_ai"
+    )
     # Every run begins with this node, which also knows the capabilities given to just that run.
     _guard(module.UserPromptNode, "run", is_adapted, fix)
 

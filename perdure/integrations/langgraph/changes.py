@@ -14,7 +14,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from perdure.integrations.common.lending import ChangeLost, attributes, differ, is_plain_class
+from perdure.integrations.common.holders import attributes, is_plain_class
+from perdure.integrations.common.lending import ChangeLost, differ
 from perdure.integrations.langgraph.values import ATOMS
 
 #: The keys, indexes and attributes that lead from the state to one of its parts.

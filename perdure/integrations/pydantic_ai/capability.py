@@ -51,11 +51,14 @@ from perdure.integrations.pydantic_ai.calls import (
     model_step_name,
     open_calls,
 )
+from perdure.integrations.pydantic_ai.cancellation import keep_tokens_to_handlers
 from perdure.integrations.pydantic_ai.outputs import processed
 from perdure.integrations.pydantic_ai.run_time import InProcessCapability
 from perdure.integrations.pydantic_ai.steps import METADATA_KEY, Backend, refuse_again
 from perdure_actors.lowlevel import handler_context, in_handler
 from perdure_actors.public import current_step, patched
+
+keep_tokens_to_handlers()
 
 
 class Durability(InProcessCapability[AgentDepsT]):
@@ -79,6 +82,7 @@ class Durability(InProcessCapability[AgentDepsT]):
         },
         unsupported_runtime_toolset_kinds=frozenset(),
         tool_config_key=METADATA_KEY,
+        accepts_cancellation_token=True,
         thread_wakeable_loop=False,
         _records_unit_failures=True,
     )

@@ -13,11 +13,12 @@ from pydantic_ai.tool_manager import ToolManager, ValidatedToolCall
 from pydantic_ai.toolsets import ToolsetTool
 from pydantic_ai.toolsets.external import TOOL_SCHEMA_VALIDATOR
 
+from perdure.integrations.common.changes import changes_so_far
 from perdure.integrations.common.retired import Retired
 from perdure.integrations.common.tool_calls import context
 from perdure.integrations.pydantic_ai.calls import PydanticCall, find_call
 from perdure.integrations.pydantic_ai.results import restored
-from perdure.integrations.pydantic_ai.steps import admit, counted
+from perdure.integrations.pydantic_ai.steps import absorbed, admit
 from perdure_actors.public import PerdureError
 
 _KEY = "perdure.retired"
@@ -93,7 +94,7 @@ async def _edited(
 
 
 def _load(ctx: RunContext[Any], record: dict[str, Any]) -> Any:
-    outcome = JSON_CODEC.load(CallToolResult, counted(record, ctx)["value"])
+    outcome = JSON_CODEC.load(CallToolResult, absorbed(record, ctx, changes_so_far())["value"])
     return unwrap_tool_call_result(restored(outcome, record))
 
 

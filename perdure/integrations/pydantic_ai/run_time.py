@@ -9,13 +9,27 @@ import itertools
 from typing import Any
 from weakref import WeakValueDictionary
 
-from pydantic_ai import UserError
+from pydantic_ai import RunContext, UserError
 from pydantic_ai import durable_exec as durable
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.durable_exec import _base
 from pydantic_ai.durable_exec._utils import DurableModel
 from pydantic_ai.models import Model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.tools import AgentDepsT
-from pydantic_ai.toolsets import AbstractToolset, DynamicToolset, FunctionToolset
+from pydantic_ai.toolsets import (
+    AbstractToolset,
+    DynamicToolset,
+    ExternalToolset,
+    FunctionToolset,
+    ToolsetTool,
+    WrapperToolset,
+)
+from pydantic_ai.toolsets.function import FunctionToolsetTool
+
+from perdure.integrations.common.calls import in_step
+from perdure.integrations.common.lending import shared
+from perdure.integrations.common.tool_calls import context
 
 _Toolset = AbstractToolset[Any]
 
@@ -70,9 +84,50 @@ class InProcessCapability(durable.BaseDurabilityCapability[AgentDepsT]):
                 return leaf
             if leaf._explicit_id is None and not isinstance(leaf, FunctionToolset):
                 leaf = _with_id(leaf, f"toolset-{next(numbers)}")
-            return self._wrap_leaf_toolset(leaf) or leaf
+            return self._wrap_leaf_toolset(leaf) or self._as_steps_if_users(leaf)
 
         return toolset.visit_and_replace(as_steps)
+
+    def _companion_capabilities(self) -> list[AbstractCapability[AgentDepsT]]:
+        """The base class looks around other capabilities only for toolsets that have an id."""
+        companions = super()._companion_capabilities()
+        assert self._agent is not None
+        is_nested = any(
+            _base._holds_durability(branch) and not isinstance(branch, InProcessCapability)
+            for branch in self._agent.root_capability.capabilities
+        )
+        if self._wrapper_toolset_leaf_ids or is_nested:
+            return companions
+        return [_base._WrapperToolsetLeafRecorder(self), *companions]
+
+    def _swap_wrapper_toolset_leaf(self, ts: _Toolset) -> _Toolset:
+        """For what another capability adds around the agent's toolsets."""
+        swapped = super()._swap_wrapper_toolset_leaf(ts)
+        return self._as_steps_if_users(ts) if swapped is ts else swapped
+
+    def _as_steps_if_users(self, leaf: _Toolset) -> _Toolset:
+        """pydantic-ai's own tools, such as those for output, are part of its loop."""
+        is_plain = type(leaf) is FunctionToolset
+        code = [tool.function for tool in leaf.tools.values()] if is_plain else [type(leaf)]  # type: ignore[attr-defined]
+        is_own = all(getattr(each, "__module__", "").startswith("pydantic_ai.") for each in code)
+        if is_own or isinstance(leaf, ExternalToolset) or context().rules_version == 1:
+            return leaf
+        return self._build_function_toolset(leaf if is_plain else _Watched(leaf))  # type: ignore[arg-type]
+
+    def _runs_outside_durable_unit(self, tool: ToolsetTool[Any] | None, tool_name: str) -> bool:
+        if tool is not None and not isinstance(tool, FunctionToolsetTool):
+            return self._durable_opts_out(tool)  # a toolset's `call_tool` is always async
+        return super()._runs_outside_durable_unit(tool, tool_name)
+
+
+class _Watched(WrapperToolset[Any]):
+    """A toolset of the user's own class, which may keep state that replay would lack."""
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        with shared(self.wrapped if in_step() else None, f"its {type(self.wrapped).__name__}"):
+            return await super().call_tool(name, tool_args, ctx, tool)
 
 
 def _with_id(leaf: _Toolset, id: str) -> _Toolset:

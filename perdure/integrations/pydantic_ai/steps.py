@@ -1,11 +1,10 @@
 """pydantic-ai's operations as steps: their names, identities and usage."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic_ai import (
     ApprovalRequired,
@@ -21,7 +20,9 @@ from pydantic_ai.durable_exec import JSON_CODEC, DurableOperationId
 from pydantic_ai.durable_exec._toolset import CallToolResult, _ToolReturn, record_tool_call_result
 from pydantic_ai.exceptions import ToolFailed, _CategorizedHTTPError
 
-from perdure.integrations.common.calls import StepOptions, checked, lent, recorded
+from perdure.integrations.common import changes
+from perdure.integrations.common.calls import StepOptions, checked, recorded
+from perdure.integrations.common.lending import Loan
 from perdure.integrations.common.mocking import Body, Mockable
 from perdure.integrations.common.tool_calls import NOT_MADE, step_position
 from perdure.integrations.pydantic_ai import results
@@ -39,6 +40,9 @@ from perdure_actors.public import current_step
 
 METADATA_KEY = "perdure"
 _IN_HANDLER = "make the tool async and give it durable=False, so that it runs in the handler"
+_IN_TURN = "Give the tools sequential=True, so that they take turns"
+# In the record of a tool, or among the attributes of its error.
+_CHANGES = "perdure_changes"
 
 
 class Backend(durable.JournalCallableOperationBackend[StepOptions]):
@@ -102,10 +106,13 @@ class Backend(durable.JournalCallableOperationBackend[StepOptions]):
         ):
             # A validator that is newer than the call.
             return {"value": JSON_CODEC.dump(CallToolResult, _ToolReturn(result=None))}
+        since = changes.changes_so_far()
         try:
-            return counted(await recorded(name, call, body, config or {}), ctx)
+            return absorbed(await recorded(name, call, body, config or {}), ctx, since)
         except Exception as error:
             _restore_http_class(error)
+            if _CHANGES in vars(error):
+                changes.apply(vars(error).pop(_CHANGES), ctx.deps, since, _IN_TURN)
             raise
 
 
@@ -135,7 +142,10 @@ async def refuse_again(call: PydanticCall) -> None:
     call.reached = True
 
 
-def counted(record: dict[str, Any], ctx: RunContext[Any]) -> dict[str, Any]:
+def absorbed(record: dict[str, Any], ctx: RunContext[Any], since: int) -> dict[str, Any]:
+    """Does to the handler's `ctx` what the step did to its own."""
+    if _CHANGES in record:
+        changes.apply(record[_CHANGES], ctx.deps, since, _IN_TURN)
     if "usage" in record:
         ctx.usage.incr(JSON_CODEC.load(RunUsage, record["usage"]))
     return record
@@ -169,11 +179,23 @@ def _tool_call(ctx: RunContext[Any]) -> dict[str, Any]:
     return {}
 
 
+def _keep_changes(error: Exception, loan: Loan) -> None:
+    """They count only if this is the step's last attempt."""
+    if changed := changes.record_of(loan, _IN_HANDLER):
+        vars(error)[_CHANGES] = changed
+
+
+class _Outcome(NamedTuple):
+    value: Any
+    usage: RunUsage
+    changed: dict[str, Any] | None = None
+
+
 @dataclass
 class _Metered:
-    """An operation whose record also holds what agents that it called added to `ctx.usage`.
+    """An operation whose record also holds what it added to `ctx.usage`, and changed in `deps`.
 
-    The handler adds that from the record, so it is the same live and on replay.
+    The handler takes that from the record, so it is the same live and on replay.
     """
 
     handler: Callable[[Any], Awaitable[Any]]
@@ -183,28 +205,29 @@ class _Metered:
     def project(self, params: object) -> tuple[object, ...]:
         return params, self
 
-    async def __call__(self, params: Any) -> tuple[Any, RunUsage]:
+    async def __call__(self, params: Any) -> _Outcome:
         name = _context_field(params)
         if (ctx := getattr(params, name)) is None:
-            return await self.handler(params), RunUsage()
+            return _Outcome(await self.handler(params), RunUsage())
         before = copy(ctx.usage)
-        with tallied(before) as tally, ExitStack() as stack:
-            deps = ctx.deps
-            if hasattr(params, "tool_args"):
-                deps = stack.enter_context(lent(deps, "ctx.deps", _IN_HANDLER))
-            own = replace(ctx, usage=tally.usage, deps=deps)
+        loan = Loan(ctx.deps, "ctx.deps") if hasattr(params, "tool_args") else None
+        with tallied(before) as tally:
+            own = replace(ctx, usage=tally.usage, deps=loan.own if loan else ctx.deps)
             try:
                 value = await self.handler(replace(params, **{name: own}))
             except BaseException as error:
                 if hasattr(params, "messages"):
                     charge_failure(error)
+                elif loan and isinstance(error, Exception):
+                    _keep_changes(error, loan)
                 raise
             if isinstance(response := getattr(value, "response", value), ModelResponse):
                 charge(response)
-        return value, tally.usage - before
+        changed = changes.record_of(loan, _IN_HANDLER) if loan else None
+        return _Outcome(value, tally.usage - before, changed)
 
     async def mocked_tool(self, answer: Body) -> object:
-        return self.dump((await record_tool_call_result(answer()), RunUsage()))
+        return self.dump(_Outcome(await record_tool_call_result(answer()), RunUsage()))
 
     async def mocked_model(self, streaming: bool, answer: Body) -> object:
         response = await answer()
@@ -215,13 +238,15 @@ class _Metered:
         if streaming and response.text:
             current_step().stream(response.text)
         charge(response)
-        return self.dump((response, RunUsage()))
+        return self.dump(_Outcome(response, RunUsage()))
 
-    def dump(self, outcome: tuple[Any, RunUsage]) -> object:
-        value, usage = outcome
+    def dump(self, outcome: _Outcome) -> object:
+        value, usage, changed = outcome
         record = {"value": self.codec.dump(results.as_sent(value) if self.is_tool else value)}
         if usage.has_values() or usage.unmeasured_requests:
             record["usage"] = JSON_CODEC.dump(RunUsage, usage)
+        if changed:
+            record[_CHANGES] = changed
         return results.with_exact(record, value) if self.is_tool else record
 
     def load(self, payload: Any) -> Any:

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import wrapt
+from pydantic import BaseModel
 from pydantic_ai import Agent, ModelResponse, RequestUsage, RunContext, RunUsage
 from pydantic_ai._model_request_attempts import carried_attempts
 from pydantic_ai.capabilities import AbstractCapability
@@ -16,11 +17,13 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
+from perdure.integrations.common.calls import in_step
 from perdure.integrations.common.pricing import Meter
 from perdure_actors.public import current_step
 
 # The providers' names of TestModel and FunctionModel, which nobody is billed for.
 _FREE = ("test", "function")
+_CHARGED = "_perdure_charged"
 
 
 @dataclass
@@ -73,7 +76,27 @@ async def require_price(model: Model) -> None:
         if (tally := _tally.get()) is not None:
             tally.asked.append(leaf)
         if leaf.system not in _FREE:
+            _charge_unparsed_replies(type(leaf))
             await _meter_of(leaf).require_price()
+
+
+@cache
+def _charge_unparsed_replies(kind: type) -> None:
+    """A reply that pydantic-ai cannot make a response of has been billed all the same."""
+
+    def charged(parse: Any, model: Model, args: Any, kwargs: Any) -> Any:
+        try:
+            return parse(*args, **kwargs)
+        except Exception as error:
+            reply = args[0] if args else kwargs.get("response")
+            # A class and its base may both be wrapped.
+            if in_step() and isinstance(reply, BaseModel) and _CHARGED not in vars(error):
+                vars(error)[_CHARGED] = True
+                _meter_of(model).charge_reply(reply.model_dump(by_alias=True, warnings=False))
+            raise
+
+    if hasattr(kind, "_process_response"):
+        wrapt.wrap_function_wrapper(kind, "_process_response", charged)
 
 
 def _meter_of(model: Model) -> Meter:
