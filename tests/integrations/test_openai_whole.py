@@ -12,7 +12,7 @@ from agents.tracing.processors import BatchTraceProcessor
 
 from perdure import Actor, App, Budget, ConfigError, NoPrice, NotDurable, handler, testing
 from perdure.integrations.common.pricing import Meter
-from perdure.openai_agents import DurableRunner, ListSession
+from perdure.openai_agents import DurableRunner, ListSession, not_a_step
 from tests.integrations.openai_kinds import KINDS, OwnSession, counter, weather
 from tests.integrations.replays import live_and_replayed, shown_text
 from tests.support.processes import until
@@ -75,6 +75,43 @@ async def test_an_inner_agent_with_no_price_stops_the_run(app, endpoint, agent):
         with pytest.raises(NoPrice, match="unlisted"):
             await ask.options(budget=Budget(cost=1))()
     assert len(endpoint.requests) == 1
+
+
+async def test_an_agent_that_a_tool_runs_plainly_is_charged(app, endpoint, agent):
+    inner = Agent("b", model=agents.OpenAIResponsesModel("gpt-4o", agent.model._client))
+
+    @function_tool
+    async def clerk(ctx: agents.RunContextWrapper) -> str:
+        result = await agents.Runner.run(inner, "inner")
+        ctx.usage.add(result.context_wrapper.usage)
+        return result.final_output
+
+    async def tokens():
+        return (await runner.run(agent, "go")).context_wrapper.usage.total_tokens
+
+    agent.tools.append(clerk)
+    replies = iter([[call("clerk")], [say("Inner.")], [say("Outer.")]])
+    endpoint.script = lambda body: next(replies)
+    run, live, replayed = await live_and_replayed(app, tokens)
+    async with app:
+        assert live == replayed == (await run.status()).usage.tokens == 330
+
+
+async def test_a_stream_that_the_handler_cancels_keeps_its_calls(app, endpoint, agent):
+    async def turn():
+        async def slow() -> str:
+            result.cancel()
+            await asyncio.Future()
+
+        stopping = agent.clone(tools=[not_a_step(function_tool(slow))])
+        result = runner.run_streamed(stopping, "go", session=(session := ListSession([])))
+        async for _ in result.stream_events():
+            pass
+        return [item.get("type") for item in session.items]
+
+    endpoint.script = lambda body: [call("slow")]
+    _, live, replayed = await live_and_replayed(app, turn)
+    assert live == replayed == [None, "function_call", "function_call_output"]
 
 
 @pytest.mark.parametrize("how", ["stream", "run_streamed"])

@@ -17,6 +17,7 @@ from typing import Any
 from perdure.integrations.common.calls import effect_of, step_name
 from perdure_actors.lowlevel import HandlerContext, flatten, handler_context
 
+UNFINISHED = "The turn ended before this call gave a result. It may or may not have taken effect."
 NOT_MADE = "The call was refused when it was asked for, and has not been made."
 # The marks that a call may leave, where no step's record would show what became of it.
 ASKED, _REFUSED = "asked", "refused"

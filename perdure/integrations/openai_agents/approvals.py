@@ -10,7 +10,7 @@ from typing import Any
 from agents import RunResult, RunResultStreaming, RunState, StreamEvent, ToolApprovalItem
 from pydantic_core import to_jsonable_python
 
-from perdure.integrations.openai_agents.history import keeping_calls
+from perdure.integrations.openai_agents.history import call_keeper, on_failure
 from perdure.integrations.openai_agents.scope import Scope
 
 
@@ -55,7 +55,9 @@ class StreamedRun:
         scope: Scope,
         session: Any,
     ) -> None:
-        vars(self).update(_result=result, _start=start, _scope=scope, _session=session)
+        vars(self).update(
+            _result=result, _start=start, _scope=scope, _keep=call_keeper(scope, session)
+        )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_result"), name)
@@ -70,8 +72,13 @@ class StreamedRun:
     def __class__(self) -> type:
         return RunResultStreaming
 
+    def cancel(self, mode: str = "immediate") -> None:
+        self._result.cancel(mode)
+        if mode == "immediate":
+            self._keep()
+
     async def stream_events(self) -> AsyncIterator[StreamEvent]:
-        with keeping_calls(self._scope, self._session):
+        with on_failure(self._keep):
             while True:
                 try:
                     async with aclosing(self._result.stream_events()) as events:

@@ -1,6 +1,6 @@
 """A conversation in an actor's state, and what a turn that fails or is stopped leaves in it."""
 
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
@@ -9,10 +9,10 @@ from agents import ItemHelpers, SessionSettings
 from openai.types.responses import ResponseFunctionToolCall
 from pydantic_core import to_jsonable_python
 
+from perdure.integrations.common.tool_calls import UNFINISHED
 from perdure.integrations.openai_agents.scope import OPTIONS, Scope
 from perdure_actors.public import ConfigError
 
-_UNKNOWN = "The turn ended before this call gave a result. It may or may not have taken effect."
 _UNCHECKED = "The call was made. The turn ended before its result could be checked."
 
 
@@ -48,30 +48,40 @@ async def note_call(scope: Scope, tool: Any, ctx: Any, making: Awaitable[Any]) -
     """Await a call, and keep in `scope.begun` what the model should learn if the turn ends."""
     if not isinstance(call := getattr(ctx, "tool_call", None), ResponseFunctionToolCall):
         return await making
-    noted = scope.begun[call.call_id] = [call, _UNKNOWN]
+    noted = scope.begun[call.call_id] = [call, UNFINISHED]
     value = await making
     noted[1] = _UNCHECKED if getattr(tool, "tool_output_guardrails", None) else value
     return value
 
 
-@contextmanager
-def keeping_calls(scope: Scope, session: Any) -> Iterator[None]:
-    """The SDK saves a response's calls only once all have ended, and forgets those that have.
+def call_keeper(scope: Scope, session: Any) -> Callable[[], None]:
+    """Gives what to call if the turn that begins now ends early.
 
-    A session that is kept elsewhere is left as it is, since a resume could not undo the addition.
+    The SDK saves a response's calls only once all have ended, and forgets those that have. A
+    session that is kept elsewhere is left as it is, since a resume could not undo the addition.
     """
-    known = len(session.items) if isinstance(session, ListSession) else None
+    if not isinstance(session, ListSession):
+        return lambda: None
+    known = len(session.items)
+
+    def keep() -> None:
+        saved = {item.get("call_id") for item in session.items[known:]}
+        for call_id, (call, value) in scope.begun.items():
+            if call_id not in saved:
+                # With its `id`, the API would ask for the reasoning that came before it.
+                session.items.append(call.model_dump(exclude={"id"}, exclude_none=True))
+            if not _is_answered(session.items[known:], call_id):
+                session.items.append(dict(ItemHelpers.tool_call_output_item(call, value)))
+
+    return keep
+
+
+@contextmanager
+def on_failure(keep: Callable[[], None]) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        if known is not None:
-            saved = {item.get("call_id") for item in session.items[known:]}
-            for call_id, (call, value) in scope.begun.items():
-                if call_id not in saved:
-                    # With its `id`, the API would ask for the reasoning that came before it.
-                    session.items.append(call.model_dump(exclude={"id"}, exclude_none=True))
-                if not _is_answered(session.items[known:], call_id):
-                    session.items.append(dict(ItemHelpers.tool_call_output_item(call, value)))
+        keep()
         raise
 
 

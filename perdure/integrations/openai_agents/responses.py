@@ -101,6 +101,14 @@ def usage_of(response: Response) -> Usage:
     return sdk_usage._response_usage_to_usage(response.usage)
 
 
+def dump_usage(usage: Usage) -> Any:
+    return _USAGE.dump_python(usage, mode="json", exclude_defaults=True)
+
+
+def load_usage(stored: Any) -> Usage:
+    return _USAGE.validate_python(stored)
+
+
 def mocked_response(answer: Any) -> ModelResponse:
     """A mock of the model gives text, a list of output items, or a whole response."""
     if isinstance(answer, ModelResponse):
@@ -113,7 +121,7 @@ def mocked_response(answer: Any) -> ModelResponse:
 
 
 def _details(response: ModelResponse) -> dict[str, Any]:
-    usage = _USAGE.dump_python(response.usage, mode="json", exclude_defaults=True)
+    usage = dump_usage(response.usage)
     kept = {name: value for name in _KEPT if (value := getattr(response, name)) is not None}
     return {"usage": usage, **kept}
 

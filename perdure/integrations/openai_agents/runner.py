@@ -1,21 +1,24 @@
 """Running an agent of the OpenAI Agents SDK in a handler."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, cast
 
+import wrapt
 from agents import Agent, Handoff, Model, RunConfig, Runner, RunResult, RunResultStreaming, RunState
+from agents.run import AgentRunner
 from agents.tracing import get_trace_provider
 from agents.tracing.provider import DefaultTraceProvider
 
 from perdure.integrations.common.calls import Approver, StepOptions, checked
 from perdure.integrations.openai_agents.approvals import StreamedRun, decided
-from perdure.integrations.openai_agents.history import keeping_calls
+from perdure.integrations.openai_agents.history import call_keeper, on_failure
 from perdure.integrations.openai_agents.local_tools import record_computers, record_local_tool
 from perdure.integrations.openai_agents.mcp import record_servers
 from perdure.integrations.openai_agents.models import RecordedModel, RecordedProvider
-from perdure.integrations.openai_agents.scope import Scope, active, entered
+from perdure.integrations.openai_agents.scope import Scope, active, entered, in_tool
 from perdure.integrations.openai_agents.sessions import record_session, record_sessions
 from perdure.integrations.openai_agents.tools import record_tool
 from perdure_actors.lowlevel import in_handler
@@ -55,7 +58,7 @@ class DurableRunner:
     ) -> RunResult:
         """Takes what `Runner.run` takes, and waits for approvals instead of returning them."""
         scope = self._prepare(starting_agent, options, self._stream)
-        with entered(scope), keeping_calls(scope, options.get("session")):
+        with entered(scope), on_failure(call_keeper(scope, options.get("session"))):
             result = await Runner.run(starting_agent, input, **options)
             while in_handler() and result.interruptions:
                 state = await decided(scope, result)
@@ -95,6 +98,30 @@ class DurableRunner:
         if durable and not isinstance(get_trace_provider(), DefaultTraceProvider):
             config.tracing_disabled = True
         return scope
+
+
+def _inside_a_tool(start: Any, runner: Any, args: Any, kwargs: Any) -> Any:
+    """An agent that a tool's step runs with the plain Runner is part of it, and is charged too."""
+    if (loop := in_tool.get()) is None or loop is not asyncio._get_running_loop():
+        return start(*args, **kwargs)
+    agent = args[0] if args else kwargs["starting_agent"]
+    provider = getattr(kwargs.get("run_config"), "model_provider", None)
+    if (outer := active.get()) and id(agent) in outer.agents and type(provider) is RecordedProvider:
+        return start(*args, **kwargs)
+    scope = DurableRunner()._prepare(agent, kwargs, False)
+
+    async def run() -> Any:
+        with entered(scope):
+            return await start(*args, **kwargs)
+
+    if start.__name__ == "run":
+        return run()
+    with entered(scope):
+        return start(*args, **kwargs)
+
+
+wrapt.wrap_function_wrapper(AgentRunner, "run", _inside_a_tool)
+wrapt.wrap_function_wrapper(AgentRunner, "run_streamed", _inside_a_tool)
 
 
 # Handoffs and agents used as tools keep their agent in a closure, where a copy cannot be put. So

@@ -51,6 +51,8 @@ class Scope:
 
 
 active: ContextVar[Scope | None] = ContextVar("perdure.openai_agents", default=None)
+#: In a tool's step, the worker's event loop.
+in_tool: ContextVar[object] = ContextVar("perdure.openai_agents.tool", default=None)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The OpenAI Agents SDK's tool calls as steps."""
 
+import asyncio
 import inspect
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -18,15 +19,16 @@ from agents import (
     function_tool,
 )
 from agents._tool_identity import get_tool_call_trace_name
+from agents.usage import _usage_delta
 
 from perdure.integrations.common.calls import StepOptions, checked, lent, recorded
 from perdure.integrations.common.mocking import Body, Mockable
 from perdure.integrations.common.retired import Retired
 from perdure.integrations.common.tool_calls import NOT_MADE
-from perdure.integrations.openai_agents import results
+from perdure.integrations.openai_agents import responses, results
 from perdure.integrations.openai_agents.calls import OpenAICall
 from perdure.integrations.openai_agents.history import note_call
-from perdure.integrations.openai_agents.scope import OPTIONS, Scope, active, entered
+from perdure.integrations.openai_agents.scope import OPTIONS, Scope, active, entered, in_tool
 from perdure.integrations.openai_agents.sessions import record_session
 from perdure_actors.lowlevel import in_handler
 from perdure_actors.public import ConfigError
@@ -77,8 +79,19 @@ def _wrapper(tool: Any, invoke: Callable[[Any, str], Any]) -> Any:
 
     async def body(ctx: Any, arguments: str) -> Any:
         own = copy(ctx)
-        with lent(ctx.context, "ctx.context", _IN_HANDLER) as own.context:
-            record = dump(await bare(own, arguments))
+        before = copy(ctx.usage)
+        own.usage = replace(before, request_usage_entries=[*before.request_usage_entries])
+        known = len(before.request_usage_entries)
+        token = in_tool.set(asyncio.get_running_loop())
+        try:
+            with lent(ctx.context, "ctx.context", _IN_HANDLER) as own.context:
+                record = dump(await bare(own, arguments))
+        finally:
+            in_tool.reset(token)
+        added = _usage_delta(before, own.usage)  # such as an inner agent's
+        added.request_usage_entries = own.usage.request_usage_entries[known:]
+        if added.requests or added.total_tokens:
+            record["usage"] = responses.dump_usage(added)
         custom = getattr(own, "_custom_data", None)  # an MCP tool leaves it there
         return record | {"custom": custom} if custom else record
 
@@ -96,6 +109,8 @@ def _wrapper(tool: Any, invoke: Callable[[Any, str], Any]) -> Any:
         options = getattr(tool, OPTIONS, scope.tool_step)
         run = Mockable(partial(body, ctx, arguments), call.shown, mocked)
         record = await recorded(call.step, call.identity, run, options)
+        if "usage" in record:
+            ctx.usage.add(responses.load_usage(record["usage"]))
         if "custom" in record:
             ctx._custom_data = record["custom"]
         return results.load(record)
