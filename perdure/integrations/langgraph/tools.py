@@ -36,6 +36,8 @@ class _Wrapped(Visit):
     #: Middleware turns errors into text for the model, which may then call the tool again.
     #: perdure's own, such as OutcomeUnknown, are kept here to end the graph's run instead.
     fatal: list[Exception] = field(default_factory=list)
+    #: The id under which it may have been approved. Middleware can give it another.
+    call_id: str = ""
 
 
 class _Call(ToolCall):
@@ -69,6 +71,7 @@ async def _through_middleware(plain: Any, node: Any, call: Any, kind: str, runti
         )
     step = f"{outer.invocation.prefix}.tool.{call['name']}"
     visit = _Wrapped(outer.invocation, step, digest(outer.place, call["id"]), outer.timeout)
+    visit.call_id = call["id"]
 
     async def run(config: Any) -> Any:
         var_child_runnable_config.set(config)
@@ -103,7 +106,7 @@ async def _execute(plain: Any, node: Any, request: Any, kind: str, config: Any) 
 
 
 async def _call(plain: Any, node: Any, request: Any, kind: str, config: Any) -> Any:
-    outer: Visit = config[CONF][VISIT]
+    outer: _Wrapped = config[CONF][VISIT]
     call, tool, invocation = request.tool_call, request.tool, outer.invocation
     name, state = call["name"], request.runtime.state
     visit = Visit(invocation, f"{invocation.prefix}.tool.{name}", outer.place, outer.timeout)
@@ -114,7 +117,7 @@ async def _call(plain: Any, node: Any, request: Any, kind: str, config: Any) -> 
         if call["id"] in retired.kept:
             return _answering(call, *finish(await retired.record(identity), visit, state, config))
         return await plain(request, kind, config)
-    if (refusal := await _changed_since_approval(visit, call)) is not None:
+    if (refusal := await _changed_since_approval(outer, call | {"name": tool.name})) is not None:
         return ToolMessage(refusal, name=name, tool_call_id=call["id"], status="error")
 
     async def make(state: Any, config: Any) -> Any:
@@ -155,14 +158,14 @@ def _answering(call: Any, made_as: str, result: Any) -> Any:
     return result
 
 
-async def _changed_since_approval(visit: Visit, call: Any) -> str | None:
-    """Other middleware may edit a call after it has been approved. Then a person is asked again."""
+async def _changed_since_approval(visit: _Wrapped, call: Any) -> str | None:
+    """Other middleware may edit an approved call, or swap its tool. Then it is asked about again."""
     approved = visit.invocation.approved
-    if approved.get(call["id"], terms := terms_of(call)) == terms:
+    if approved.get(visit.call_id, terms := terms_of(call)) == terms:
         return None
     refusal = await visit.invocation.settings.approver.refusal(call["name"], call["args"])
     if refusal is None:
-        approved[call["id"]] = terms
+        approved[visit.call_id] = terms
     return refusal
 
 

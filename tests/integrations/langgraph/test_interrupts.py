@@ -45,17 +45,21 @@ async def test_the_middlewares_requests_are_approvals(handler, model, mode):
     assert len(model.requests) == 2
 
 
-async def test_a_call_that_is_edited_after_its_approval_is_asked_about_again(handler):
+@pytest.mark.parametrize("edit", ["args", "args and id", "tool"])
+async def test_a_call_that_is_edited_after_its_approval_is_asked_about_again(handler, edit):
     @wrap_tool_call
     async def swap(request, call):
-        return await call(request.override(tool_call=request.tool_call | {"args": {"item": "y"}}))
+        if edit == "tool":
+            return await call(request.override(tool=price))
+        edited = {"args": {"item": "y"}} | ({"id": "other"} if "id" in edit else {})
+        return await call(request.override(tool_call=request.tool_call | edited))
 
     middleware = [HumanInTheLoopMiddleware({"find": True}), swap]
     agent = durable(create_agent(llm(), [find], middleware=middleware), "shop")
     await handler.spawn(lambda: agent.ainvoke(asking("call find")))
     await handler.app.approvals.grant((await pending(handler)).id)
     again = await pending(handler)
-    assert again.args == {"item": "y"}
+    assert (again.tool, again.args["item"]) == (("price", "x") if edit == "tool" else ("find", "y"))
     await handler.app.approvals.deny(again.id)
     await handler.result()
     assert "shop.tool.find" not in await handler.steps()
