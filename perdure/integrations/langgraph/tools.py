@@ -159,7 +159,7 @@ def _answering(call: Any, made_as: str, result: Any) -> Any:
 
 
 async def _changed_since_approval(visit: _Wrapped, call: Any) -> str | None:
-    """Other middleware may edit an approved call, or swap its tool. Then it is asked about again."""
+    """Other middleware may edit an approved call, or swap its tool. It is then asked again."""
     approved = visit.invocation.approved
     if approved.get(visit.call_id, terms := terms_of(call)) == terms:
         return None
