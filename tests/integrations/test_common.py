@@ -126,6 +126,12 @@ def test_a_change_inside_a_plain_object_is_refused():
     assert deps.notes[0]._total == 0
 
 
+def test_a_change_to_a_buffer_is_refused():
+    with pytest.raises(NotDurable), lent(deps := [bytearray()], "deps", "") as own:
+        own[0].append(1)
+    assert deps == [b""]
+
+
 def test_a_change_to_a_clients_own_state_is_logged(caplog):
     deps = Plain(Client())
     deps._cart = []

@@ -1,8 +1,9 @@
 """What tools change in `deps`, toolsets of the user's own class, tokens, and `durable_agents`."""
 
 import asyncio
+import itertools
 import threading
-from collections import Counter
+from collections import Counter, UserDict
 from copy import deepcopy
 from dataclasses import dataclass, field
 
@@ -77,6 +78,7 @@ class Deps:
     profile: Profile = field(default_factory=Profile)
     tally: Tally = field(default_factory=Tally)
     current: object = None
+    extras: UserDict = field(default_factory=UserDict)
 
 
 async def test_changes_to_deps_are_those_of_the_plain_run():
@@ -89,6 +91,8 @@ async def test_changes_to_deps_are_those_of_the_plain_run():
         deps.current, deps.index["a"] = deps.items[0], deps.index.pop("a")
         deps.index["new"], deps.profile.name, deps.profile.age = new, "Ann", 3
         deps.tags.add("x")
+        deps.items.append((Profile(part=deps.current),))
+        deps.extras["bytes"] = b"a"
 
     def second(ctx: RunContext[Deps]) -> None:
         calls.append(deps := ctx.deps)
@@ -150,7 +154,7 @@ async def test_deps_that_outlive_the_handler_are_changed_once_and_not_by_a_faile
     assert kept.items == ["tea"] * 2
 
 
-@pytest.mark.parametrize("tool", ["append", "count", "in_turn", "connect"])
+@pytest.mark.parametrize("tool", ["append", "count", "pick", "in_turn", "connect"])
 async def test_a_change_that_would_be_lost_is_refused(tool):
     async def append(ctx: RunContext[Deps]) -> None:
         ctx.deps.items.append(0)
@@ -159,6 +163,15 @@ async def test_a_change_that_would_be_lost_is_refused(tool):
         ctx.deps.count += 1
         await asyncio.sleep(0.01)
 
+    async def pick(ctx: RunContext[Deps]) -> None:
+        """One moves a part while the other replaces it."""
+        if next(turns) % 2:
+            ctx.deps.current = ctx.deps.profile
+            await asyncio.sleep(0.02)
+        else:
+            ctx.deps.profile = Profile(name="other")
+            await asyncio.sleep(0.01)
+
     async def connect(ctx: RunContext[Deps]) -> None:
         ctx.deps.current = threading.Lock()
 
@@ -166,10 +179,11 @@ async def test_a_change_that_would_be_lost_is_refused(tool):
         await agent.run("go", deps=(deps := Deps(items=[])))
         return deps.count + len(deps.items)
 
-    tools = [append, count, connect, Tool(count, name="in_turn", sequential=True)]
+    turns = itertools.count()
+    tools = [append, count, pick, connect, Tool(count, name="in_turn", sequential=True)]
     agent = Agent(calling(f"{tool} {tool}"), tools=tools, capabilities=[Durability()])
-    if problem := {"count": "at the same time", "connect": "cannot be recorded"}.get(tool):
-        with pytest.raises(NotDurable, match=problem):
+    if tool in ("count", "pick", "connect"):
+        with pytest.raises(NotDurable, match="be recorded" if tool == "connect" else "same time"):
             await durably(work)
     else:
         assert await durably(work) == "2"
@@ -249,11 +263,13 @@ async def test_no_toolset_is_called_again_on_replay(way):
         return len(calls)
 
     async def work():
-        return (await agent.run("go")).output
+        with durable_agents():
+            return (await agent.run("go")).output
 
     toolset = Homemade(act) if "own" in way else FunctionToolset([act])
     toolsets, more = ([], [Adding(toolset)]) if "added" in way else ([toolset], [])
-    agent = Agent(calling("act"), toolsets=toolsets, capabilities=[*more, Durability()])
+    more += [Durability()] if "own" in way else []
+    agent = Agent(calling("act"), toolsets=toolsets, capabilities=more)
     assert await durably(work) == repr("[1]") and len(calls) == 1
 
 

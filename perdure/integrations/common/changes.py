@@ -5,19 +5,22 @@ The handler makes the changes from the record, so they are the same live and on 
 
 import weakref
 from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import repeat
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 from pydantic import BaseModel
 
 from perdure.integrations.common import frames
-from perdure.integrations.common.holders import SCALARS
-from perdure.integrations.common.lending import ChangeLost, Loan
+from perdure.integrations.common.holders import SCALARS, attributes, is_holder
+from perdure.integrations.common.lending import ChangeLost, Loan, Path
 from perdure_actors.lowlevel import Codec, HandlerContext, handler_context
 from perdure_actors.public import ConfigError, Unstorable
 
 _WHAT = "a tool's change"
+_A_PART = "a part of the agent's data"
 _ANY_KEY, _THE_END = object(), object()
 _MOST_REMEMBERED = 10_000
 
@@ -56,7 +59,15 @@ def record_of(loan: Loan, fix: str) -> dict[str, Any] | None:
             return ["list", [*map(number, value)]]
         if type(value) is dict and any(type(item) not in SCALARS for item in value.values()):
             return ["dict", [*map(number, value)], [*map(number, value.values())]]
-        return ["value", _dump(value)]
+        return ["value", _dump(value), [[_dump(way), number(part)] for way, part in known(value)]]
+
+    def known(value: Any, way: Path = ()) -> Iterator[tuple[Path, Any]]:
+        """The parts of a new object that are also elsewhere, and that storing would duplicate."""
+        for key, part in _parts(value):
+            if id(part) in loan.paths or (id(part) in numbers and type(part) not in SCALARS):
+                yield (*way, key), part
+            else:
+                yield from known(part, (*way, key))
 
     edits = []
     for place, path, action, items in (ended := loan.end()):
@@ -91,16 +102,18 @@ def apply(record: dict[str, Any] | None, value: Any, since: int, fix: str) -> No
         return
     log = _touches.setdefault(handler_context("An agent"), [])
     # All is found first, since one change may move what the next one's path leads through.
-    items, work, touches = _items(record["values"], value), [], []
+    items, work = _items(record["values"], value), []
+    touches: list[_Touch] = []
+    # The parts that it has moved, or put in a second place, must still be where they were.
+    sources = [_load(entry[1]) for entry in record["values"] if entry[0] == "at"]
+    for path in sources:
+        touches += map(_Touch, _way(value, path, _A_PART), path, repeat(False))
+    _refuse_clash(touches, log[since:], _A_PART, fix)
     for place, plain, action, numbers in record["edits"]:
         parts, own = _way(value, path := _load(plain), place), [items[n] for n in numbers]
         key = {"add": _THE_END, "fill": _ANY_KEY}.get(action) or own[0]
         new = [*map(_Touch, parts, (*path, key), (*(False for _ in path), action != "add"))]
-        if any(_clash(one, other) for one in new for other in log[since:]):
-            raise ChangeLost(
-                f"Two tools changed {place} at the same time, each in its own copy, so one would "
-                f"undo the other's change. {fix}."
-            )
+        _refuse_clash(new, log[since:], place, fix)
         touches += new
         if record["id"] not in (made := _records_made(parts)):
             work.append((made, parts[-1], action, own))
@@ -109,6 +122,14 @@ def apply(record: dict[str, Any] | None, value: Any, since: int, fix: str) -> No
         _edit(part, action, own)
         if not made or made[-1] != record["id"]:
             made.append(record["id"])
+
+
+def _refuse_clash(touches: list[_Touch], others: list[_Touch], place: str, fix: str) -> None:
+    if any(_clash(one, other) for one in touches for other in others):
+        raise ChangeLost(
+            f"Two tools changed {place} at the same time, each in its own copy, so one would "
+            f"undo the other's change. {fix}."
+        )
 
 
 def _clash(one: _Touch, other: _Touch) -> bool:
@@ -132,15 +153,38 @@ def _items(values: list[list[Any]], root: Any) -> list[Any]:
         if kind in ("list", "dict"):
             items.append([] if kind == "list" else {})
         elif kind == "at":
-            items.append(_way(root, _load(plain), "a part of the agent's data")[-1])
+            items.append(_way(root, _load(plain), _A_PART)[-1])
         else:
             items.append(frames.load(_load(plain)) if kind == "frame" else _load(plain))
+    for at, (kind, _, *links) in enumerate(values):
+        for way, number in links[0] if kind == "value" and links else ():
+            items[at] = _with(items[at], _load(way), items[number])
     for item, (kind, *numbers) in zip(items, values, strict=True):
         if kind == "list":
             item.extend(items[n] for n in numbers[0])
         elif kind == "dict":
             item.update((items[k], items[n]) for k, n in zip(*numbers, strict=True))
     return items
+
+
+def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, list | tuple | deque):
+        return enumerate(value)
+    if isinstance(value, dict):
+        return value.items()
+    is_record = type(value) not in SCALARS and is_holder(value, outermost=False)
+    return attributes(value).items() if is_record else ()
+
+
+def _with(value: Any, way: Path, item: Any) -> Any:
+    """`value` with `item` at the end of that way."""
+    key, *rest = way
+    if rest:
+        item = _with(_way(value, [key], _A_PART)[-1], (*rest,), item)
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)([*value[:key], item, *value[key + 1 :]])
+    _edit(value, "set", [key, item])
+    return value
 
 
 def _way(value: Any, path: Any, place: str) -> list[Any]:

@@ -1,6 +1,7 @@
 """The data frames and arrays that tools keep in `ctx.deps`. It imports no library by itself."""
 
 import sys
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +18,14 @@ def is_frame(value: Any) -> bool:
 
 def is_table(value: Any) -> bool:
     """Whether it is data that a tool may change in place, though its class is a library's."""
-    return is_frame(value) or _is(value, "pandas", "Series") or _is(value, "numpy", "ndarray")
+    is_array = type(value) in (bytearray, array) or _is(value, "numpy", "ndarray")
+    return is_array or is_frame(value) or _is(value, "pandas", "Series")
 
 
 def watched(value: Any) -> tuple[Any, Callable[[], bool]]:
+    if type(value) in (bytearray, array):
+        part = value[:]
+        return part, lambda: bytes(part) != bytes(value)
     own = value.copy()
     if hasattr(value, "equals"):
         return own, lambda: not own.equals(value)

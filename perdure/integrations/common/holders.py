@@ -5,7 +5,7 @@ import inspect
 import sys
 import sysconfig
 from abc import ABC
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -24,6 +24,7 @@ COLLECTIONS = (dict, list, deque, set)
 EXTRA = "__pydantic_extra__"
 
 _VALUES = (*SCALARS, date, time, timedelta, Decimal, Enum, PurePath, UUID, bytearray)
+_RECORDS = (BaseModel, UserDict, UserList, ChainMap)
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # What has one of these owns something that a copy could close, or could leave open.
 _OWNS = ("__del__", "__enter__", "__aenter__", "close", "aclose")
@@ -31,14 +32,19 @@ _OWNS = ("__del__", "__enter__", "__aenter__", "close", "aclose")
 
 def is_holder(value: Any, outermost: bool) -> bool:
     """Whether it is a record of attributes, which can be copied and taken apart."""
-    kind = _kind(value)
-    if hasattr(kind, "__del__") or is_row(value):
-        return False
-    if _is_record(kind):
-        return not _is_a_librarys(kind) or not _owns(kind)
+    if (verdict := _is_holder_class(_kind(value))) is not None:
+        return verdict
     if outermost:
         return not isinstance(value, (type, tuple, *COLLECTIONS, *_VALUES)) and is_users(value)
     return is_users(value) and bool(attributes(value)) and is_data(value)
+
+
+@lru_cache(maxsize=1024)
+def _is_holder_class(kind: type) -> bool | None:
+    """None if that depends on the object."""
+    if hasattr(kind, "__del__") or is_row_class(kind):
+        return False
+    return not _is_a_librarys(kind) or not _owns(kind) if _is_record(kind) else None
 
 
 def is_plain_class(kind: type) -> bool:
@@ -47,9 +53,9 @@ def is_plain_class(kind: type) -> bool:
     return kind is not object and not _owns(kind) and not any(map(_is_a_librarys, bases))
 
 
-def is_row(value: Any) -> bool:
+def is_row_class(kind: type) -> bool:
     """An ORM follows the changes to its rows, and would miss those to a copy."""
-    return hasattr(type(value), "_sa_class_manager")
+    return hasattr(kind, "_sa_class_manager")
 
 
 def is_users(value: Any) -> bool:
@@ -108,7 +114,7 @@ def _may_be_data(kind: type) -> bool:
 
 def _is_record(kind: type) -> bool:
     is_declared = dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__")
-    return is_declared or kind is SimpleNamespace or issubclass(kind, BaseModel)
+    return is_declared or kind is SimpleNamespace or issubclass(kind, _RECORDS)
 
 
 def _owns(kind: type) -> bool:

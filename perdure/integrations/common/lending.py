@@ -11,6 +11,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from io import BytesIO, StringIO
 from typing import Any, NamedTuple, TypeVar
 
 from perdure.integrations.common import frames
@@ -21,7 +22,7 @@ from perdure.integrations.common.holders import (
     attributes,
     is_data,
     is_holder,
-    is_row,
+    is_row_class,
     is_users,
 )
 from perdure_actors.lowlevel import NonRetryable, watched_copy
@@ -33,6 +34,7 @@ Path = tuple[Any, ...]
 
 _ABSENT = object()
 _DEEPEST_LOOK = 4
+_BUFFERS = (StringIO, BytesIO)
 _log = logging.getLogger("perdure")
 
 
@@ -106,7 +108,8 @@ class Loan:
         if id(value) not in self._copies:
             self._copies[id(value)] = value  # for a tuple that is inside itself
             own = self._copies[id(value)] = self._new_copy(value, place, path)
-            self.paths[id(own)] = path
+            if own is not value or not is_data(value):  # a date or an enum is only a value
+                self.paths[id(own)] = path
         return self._copies[id(value)]
 
     def _new_copy(self, value: Any, place: str, path: Path) -> Any:
@@ -119,10 +122,10 @@ class Loan:
             return self._holder(value, place, path)
         own, has_changed = (frames.watched if frames.is_table(value) else watched_copy)(value)
         if own is value or self._in_place:
-            if is_users(value):
+            if is_users(value) or isinstance(value, _BUFFERS):
                 self._shared.append((place, value, _glance(value)))
             return value
-        action = "set" if path and not is_row(value) else "lost"
+        action = "set" if path and not is_row_class(type(value)) else "lost"
         edit = Edit(place, path[:-1], action, [*path[-1:], own])
 
         def edits() -> Iterator[Edit]:
@@ -166,11 +169,15 @@ class Loan:
             own = self._copies[id(value)] = value if self._in_place else copy.copy(value)
         except Exception:
             own = value  # it refuses to be copied, and can still be watched
-        has_client = cache(lambda: not is_data(value))
+        has_client: bool | None = None
 
         def is_private(name: str) -> bool:
             """Beside a client it is the object's own business, such as a late connection."""
-            return name.startswith("_") and name != EXTRA and has_client()
+            nonlocal has_client
+            if not name.startswith("_") or name == EXTRA:
+                return False
+            has_client = not is_data(value) if has_client is None else has_client
+            return has_client
 
         for name, item in attributes(value).items():
             if item is not None and is_private(name):
@@ -239,6 +246,8 @@ def _glance(value: Any, depth: int = _DEEPEST_LOOK) -> Any:
     if isinstance(value, COLLECTIONS):
         items = list(value.values() if isinstance(value, dict) else value) if depth else []
         return len(value), [_glance(item, depth - 1) for item in items[-8:]]
+    if isinstance(value, _BUFFERS):
+        return value.closed or len(value.getvalue())
     if depth and is_users(value):
         return {name: _glance(item, depth - 1) for name, item in attributes(value).items()} or None
     return None

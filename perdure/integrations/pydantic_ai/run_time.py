@@ -92,11 +92,13 @@ class InProcessCapability(durable.BaseDurabilityCapability[AgentDepsT]):
         """The base class looks around other capabilities only for toolsets that have an id."""
         companions = super()._companion_capabilities()
         assert self._agent is not None
-        is_nested = any(
-            _base._holds_durability(branch) and not isinstance(branch, InProcessCapability)
-            for branch in self._agent.root_capability.capabilities
-        )
-        if self._wrapper_toolset_leaf_ids or is_nested:
+        branches = self._agent.root_capability.capabilities
+        # The companion cannot go inside another capability, as this one may have.
+        if holders := [branch for branch in branches if _base._holds_durability(branch)]:
+            is_wanted = isinstance(holders[0], InProcessCapability)
+        else:
+            is_wanted = any(map(_base._added_leaves, branches))
+        if self._wrapper_toolset_leaf_ids or not is_wanted:
             return companions
         return [_base._WrapperToolsetLeafRecorder(self), *companions]
 
