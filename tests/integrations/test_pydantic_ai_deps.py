@@ -120,6 +120,7 @@ async def test_changes_to_deps_are_those_of_the_plain_run():
     assert len(calls) == 6
 
 
+@pytest.mark.slow
 async def test_deps_that_outlive_the_handler_are_changed_once_and_not_by_a_failed_attempt():
     app, kept, attempts = App("deps"), Deps(items=[]), []
 
@@ -223,6 +224,18 @@ async def test_data_frames_in_deps_are_recorded():
         return deps, deps["out"].dtypes
 
     assert await durably(work) == repr(await work())
+
+
+async def test_a_result_that_cannot_be_stored_is_logged(caplog):
+    def count():
+        return (number for number in range(2))
+
+    async def work():
+        return (await agent.run("go")).output
+
+    agent = Agent(calling("count"), tools=[count], capabilities=[Durability()])
+    assert await durably(work) == repr("[[0, 1]]")
+    assert "generator reaches hooks and messages as the JSON" in caplog.text
 
 
 class Homemade(AbstractToolset):

@@ -5,8 +5,10 @@ itself is stored beside that, if it is anything but JSON. The JSON is for when a
 its class.
 """
 
+import logging
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from pydantic_ai.messages import is_multi_modal_content, tool_return_ta
@@ -53,13 +55,26 @@ def with_exact(record: dict[str, Any], outcome: Any) -> dict[str, Any]:
     exact = {}
     for name, value in _parts(getattr(outcome, "result", None)).items():
         if not _is_kept(value):
-            with suppress(Unstorable, ConfigError):
+            try:
                 exact[name] = Codec.of(Any).dump(value, _WHAT)
+            except (Unstorable, ConfigError):
+                _warn(type(value).__name__, "cannot be stored; storable() would let it be")
     if exact and (run := current_step().run) is not None:
-        with suppress(LimitExceeded):
+        try:
             run.vault.check_size(record | {"exact": exact}, _WHAT)
             return record | {"exact": exact}
+        except LimitExceeded:
+            _warn("result", "is too large to be stored twice")
     return record
+
+
+@cache
+def _warn(kind: str, reason: str) -> None:
+    logging.getLogger("perdure").warning(
+        "A tool's %s reaches hooks and messages as the JSON that the model is sent, since it %s.",
+        kind,
+        reason,
+    )
 
 
 def _parts(result: Any) -> dict[str, Any]:
