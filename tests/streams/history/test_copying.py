@@ -216,7 +216,7 @@ def test_an_export_knows_every_key_that_a_script_names():
     names = {*re.findall(r"P \.\. '(\w+)'", source)}
     names |= {value for name, value in vars(constants).items() if name.startswith("KEY_")}
     assert {name for name in names if is_data(SimpleNamespace(app="any"), name)} == {
-        *("a:", "s:", "z:", "x:", "r:", "o:", "k:", "j:", "J:")
+        *("a:", "s:", "z:", "x:", "r:", "o:", "k:", "j:", "J:", "m:", "u:", "y:")
     }
 
 

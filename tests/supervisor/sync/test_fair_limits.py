@@ -170,7 +170,7 @@ async def test_a_rate_is_shared_by_weight_and_not_by_calls(app, concurrency):
     async def agent(size: int) -> None:
         await asyncio.gather(*(ask(n, size) for n in range(100 // size)))
 
-    async with testing.env(app):
+    async with testing.env(app, replay=False):
         await asyncio.gather(agent.options(project="a")(5), agent.options(project="b")(1))
     calls = Counter(came[:90])
     assert calls[1] == pytest.approx(5 * calls[5], abs=10)
