@@ -1,7 +1,6 @@
 """Limits that projects share, and limits with a key."""
 
 import asyncio
-from collections import Counter
 
 import pytest
 from pydantic import SecretStr
@@ -172,8 +171,8 @@ async def test_a_rate_is_shared_by_weight_and_not_by_calls(app, concurrency):
 
     async with testing.env(app, replay=False):
         await asyncio.gather(agent.options(project="a")(5), agent.options(project="b")(1))
-    calls = Counter(came[:90])
-    assert calls[1] == pytest.approx(5 * calls[5], abs=10)
+    # After the first few, which come before both projects wait.
+    assert came[10:46].count(5) == pytest.approx(6, abs=1)
 
 
 async def test_a_line_that_is_too_long_to_store_refuses_a_waiter(app):
