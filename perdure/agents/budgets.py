@@ -10,6 +10,14 @@ from perdure_actors.public import Attempt, Budget, Middleware, Usage
 
 # These only read what perdure has stored, and are how a handler finds out what was spent.
 _FREE = frozenset({"perdure.status", "perdure.state", "perdure.project", "perdure.budget"})
+# These keep an agent's conversation, which must not lose the turn that a budget stops.
+_FREE |= {
+    f"agent.session.{name}"
+    for name in (
+        "look", "get_items", "add_items", "pop_item", "clear_session", "defer",
+        "plan_compaction", "apply_compaction",
+    )
+}  # fmt: skip
 
 
 class BudgetExceeded(NonRetryable):

@@ -14,12 +14,6 @@ from tests.integrations.openai_kinds import KINDS
 from tests.support.responses_server import ResponsesServer
 
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in KINDS if name != "guardrail"]
-# A compaction that is repeated finds the history already replaced. Other kinds cover the reads.
-SPARED = {
-    "compaction_in_a_file": [
-        f"agent.session.{name}" for name in ("run_compaction", "look", "get_items")
-    ]
-}
 
 
 async def result_with_approvals(app, t, run):
@@ -54,6 +48,6 @@ async def test_a_durable_run_equals_the_plain_one(name, tmp_path):
             model = agents.OpenAIResponsesModel("gpt-4o", client)
             plain = repr(await program(agents.Runner, model, tmp_path)), list(server.requests)
             async with testing.env(app) as t:
-                assert await t.crash_everywhere(scenario, spare=SPARED.get(name, ())) == plain
+                assert await t.crash_everywhere(scenario) == plain
     # Only the request that was in flight at a crash is sent again.
-    assert max(repeats) == 1 and sum(repeats) == len(plain[1]) - (name in SPARED)
+    assert max(repeats) == 1 and sum(repeats) == len(plain[1])

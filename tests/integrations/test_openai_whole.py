@@ -1,6 +1,7 @@
 """The OpenAI Agents SDK's streams, sessions, servers, traces and bills, beyond one plain run."""
 
 import asyncio
+import json
 from pathlib import Path
 
 import agents
@@ -10,7 +11,17 @@ from agents import Agent, function_tool
 from agents.testing import function_call
 from agents.tracing.processors import BatchTraceProcessor
 
-from perdure import Actor, App, Budget, ConfigError, NoPrice, NotDurable, handler, testing
+from perdure import (
+    Actor,
+    App,
+    Budget,
+    BudgetExceeded,
+    ConfigError,
+    NoPrice,
+    NotDurable,
+    handler,
+    testing,
+)
 from perdure.integrations.common.pricing import Meter
 from perdure.openai_agents import DurableRunner, ListSession, not_a_step
 from tests.integrations.openai_kinds import KINDS, OwnSession, counter, weather
@@ -95,6 +106,72 @@ async def test_an_agent_that_a_tool_runs_plainly_is_charged(app, endpoint, agent
     run, live, replayed = await live_and_replayed(app, tokens)
     async with app:
         assert live == replayed == (await run.status()).usage.tokens == 330
+
+
+CHATS = {}
+
+
+class GlobalSession(OwnSession):
+    async def add_items(self, items):
+        CHATS.setdefault(self.session_id, []).extend(items)
+
+
+async def test_a_session_in_a_global_is_refused(agent):
+    app = App("global")
+
+    @app.task
+    async def ask() -> str:
+        return await answer(agent, "run", session=GlobalSession())
+
+    async with testing.env(app):
+        with pytest.raises(NotDurable, match="GlobalSession keeps its items in memory"):
+            await ask()
+
+
+async def test_a_stored_session_keeps_the_turn_that_a_budget_stops(endpoint, agent, tmp_path):
+    app, session = App("spent"), agents.SQLiteSession("ann", tmp_path / "chat.db")
+
+    @app.task
+    async def chat() -> None:
+        for _ in range(2):
+            await answer(agent, "run", session=session)
+
+    async with testing.env(app):
+        with pytest.raises(BudgetExceeded, match=r"agent\.model"):
+            await chat.options(budget=Budget(tokens=1))()
+    assert [item["role"] for item in await session.get_items()] == ["user", "assistant", "user"]
+    session.close()
+
+
+@pytest.mark.parametrize("meanwhile", ["cleared", "added to"])
+async def test_a_compaction_loses_no_history(endpoint, agent, tmp_path, meanwhile):
+    app, file = App("compaction"), tmp_path / "chat.json"
+    first, later = ({"role": "user", "content": text} for text in ("first", "later"))
+    summary = {"type": "compaction", "encrypted_content": "All that was said."}
+
+    class InAFile(OwnSession):
+        async def get_items(self, limit=None):
+            return json.loads(file.read_text())
+
+        async def add_items(self, items):
+            file.write_text(json.dumps(await self.get_items() + items))
+
+    def compact(body):
+        """Leaves the file as a worker that died while replacing it would, or another writer."""
+        file.write_text(json.dumps([] if meanwhile == "cleared" else [first, later]))
+        return [summary]
+
+    @app.task
+    async def shorten() -> None:
+        session = agents.OpenAIResponsesCompactionSession("ann", InAFile(), client=client)
+        await session.run_compaction({"force": True, "compaction_mode": "input"})
+
+    client, endpoint.script = agent.model._client, compact
+    file.write_text(json.dumps([first]))
+    async with testing.env(app):
+        await shorten()
+    kept = [item.get("content", item.get("type")) for item in json.loads(file.read_text())]
+    assert kept == (["compaction"] if meanwhile == "cleared" else ["first", "later"])
 
 
 async def test_a_stream_that_the_handler_cancels_keeps_its_calls(app, endpoint, agent):

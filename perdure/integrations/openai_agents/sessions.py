@@ -14,6 +14,7 @@ from agents.run_internal.items import fingerprint_input_item
 from perdure.integrations.common.calls import recorded
 from perdure.integrations.common.lending import ChangeLost
 from perdure.integrations.openai_agents import compaction, results
+from perdure.integrations.openai_agents.memory import keeps_in_memory
 from perdure.integrations.openai_agents.methods import for_each_subclass, wrap_method
 from perdure.integrations.openai_agents.scope import OPTIONS
 from perdure_actors.lowlevel import handler_context, in_handler, run_in_place
@@ -83,6 +84,13 @@ async def _call(name: str, method: Any, session: Any, /, *args: Any, **kwargs: A
         return await _add(session, args[0] if args else kwargs["items"], call, kwargs)
     if name == "pop_item":
         return await _pop(session, call, kwargs)
+    if (
+        name == "run_compaction"
+        and method.__module__ == OpenAIResponsesCompactionSession.__module__
+    ):
+        return await compaction.in_steps(
+            session, call, partial(_step, session), partial(_end, session)
+        )
     if name == "run_compaction":
         usage = await _step(session, name, partial(compaction.counting, call))
         return compaction.count(call, usage) if "wrapper" in kwargs else usage
@@ -160,6 +168,10 @@ async def _tail(session: Any, size: int, kwargs: dict[str, Any]) -> list[Any]:
     return list(await session.get_items(limit=size, **passed))
 
 
+async def _end(session: Any) -> str | None:
+    return _digest(tail) if (tail := await _tail(session, _TAIL, {})) else None
+
+
 def _prints(items: list[Any]) -> list[str | None]:
     return [fingerprint_input_item(item, ignore_ids_for_matching=True) for item in items]
 
@@ -177,13 +189,11 @@ def _refuse_if_in_memory(session: Any, items: list[Any]) -> None:
     store = _store(session)
     if hasattr(session, OPTIONS) or type(store).__module__.startswith("agents."):
         return
-    fields = list(getattr(store, "__dict__", {}).values())
-    fields += [inner for field in fields if isinstance(field, dict) for inner in field.values()]
-    if any(isinstance(field, list) and field[-1:] == items[-1:] for field in fields):
+    if keeps_in_memory(store, items[-1]):
         raise ChangeLost(
             f"The session {type(store).__name__} keeps its items in memory, where a crash would "
-            "lose them. If the handler makes it, pass not_a_step(session). If they are only a "
-            "cache, pass as_step()(session). Or keep them in an actor with ListSession."
+            "lose them. Keep them in an actor with ListSession. If the handler makes the session "
+            "and its list, pass not_a_step(session). If they are a cache, pass as_step()(session)."
         )
 
 
