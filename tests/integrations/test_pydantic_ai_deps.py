@@ -22,10 +22,11 @@ from pydantic_ai import (
     ToolCallPart,
     ToolDefinition,
 )
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapperCapability
 from pydantic_ai.models.function import FunctionModel
-from pydantic_ai.toolsets import AbstractToolset, CombinedToolset, ToolsetTool
+from pydantic_ai.toolsets import AbstractToolset, CombinedToolset, DynamicToolset, ToolsetTool
 from pydantic_ai.toolsets.external import TOOL_SCHEMA_VALIDATOR
+from pydantic_core import SchemaSerializer, core_schema
 
 from perdure import Actor, App, NotDurable, Retry, handler, testing, wait_signal
 from perdure.integrations.common import frames
@@ -226,16 +227,37 @@ async def test_data_frames_in_deps_are_recorded():
     assert await durably(work) == repr(await work())
 
 
+async def test_a_result_that_can_be_read_only_once_is_refused():
+    def count():
+        calls.append(None)
+        return {"numbers": (number for number in range(2))}
+
+    calls, durability = [], Durability(tool_step={"retry": Retry(attempts=2)})
+    agent = Agent(calling("count"), tools=[count], capabilities=[durability])
+    with pytest.raises(NotDurable, match=r"returned a generator.*Return a list"):
+        await durably(lambda: agent.run("go"))
+    assert len(calls) == 1
+
+
+class Counts:
+    __slots__ = ()
+    __pydantic_serializer__ = SchemaSerializer(
+        core_schema.any_schema(
+            serialization=core_schema.plain_serializer_function_ser_schema(lambda counts: [0, 1])
+        )
+    )
+
+
 async def test_a_result_that_cannot_be_stored_is_logged(caplog):
     def count():
-        return (number for number in range(2))
+        return Counts()
 
     async def work():
         return (await agent.run("go")).output
 
     agent = Agent(calling("count"), tools=[count], capabilities=[Durability()])
     assert await durably(work) == repr("[[0, 1]]")
-    assert "generator reaches hooks and messages as the JSON" in caplog.text
+    assert "Counts reaches hooks and messages as the JSON" in caplog.text
 
 
 class Homemade(AbstractToolset):
@@ -283,6 +305,33 @@ async def test_no_toolset_is_called_again_on_replay(way):
     toolsets, more = ([], [Adding(toolset)]) if "added" in way else ([toolset], [])
     more += [Durability()] if "own" in way else []
     agent = Agent(calling("act"), toolsets=toolsets, capabilities=more)
+    assert await durably(work) == repr("[1]") and len(calls) == 1
+
+
+class AddingOutermost(Adding):
+    def get_ordering(self):
+        return CapabilityOrdering(position="outermost")
+
+
+@pytest.mark.parametrize("way", ["outermost", "wrapped", "one run", "dynamic"])
+async def test_an_added_toolset_is_recorded_wherever_its_capability_stands(way):
+    calls = []
+
+    async def act() -> int:
+        calls.append(None)
+        return len(calls)
+
+    async def work():
+        return (await agent.run("go", capabilities=both if way == "one run" else [])).output
+
+    tools = FunctionToolset([act])
+    added = DynamicToolset(lambda ctx: tools) if way == "dynamic" else tools
+    both = [
+        WrapperCapability(Durability()) if way == "wrapped" else Durability(),
+        AddingOutermost(added) if way == "outermost" else Adding(added),
+    ]
+    both = both[::-1] if way == "wrapped" else both
+    agent = Agent(calling("act"), capabilities=[] if way == "one run" else both)
     assert await durably(work) == repr("[1]") and len(calls) == 1
 
 

@@ -6,6 +6,7 @@ its class.
 """
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -13,11 +14,22 @@ from typing import Any
 
 from pydantic_ai.messages import is_multi_modal_content, tool_return_ta
 
-from perdure_actors.lowlevel import Codec
-from perdure_actors.public import ConfigError, LimitExceeded, Unreadable, Unstorable, current_step
+from perdure_actors.lowlevel import Codec, NonRetryable
+from perdure_actors.public import (
+    ConfigError,
+    LimitExceeded,
+    NotDurable,
+    Unreadable,
+    Unstorable,
+    current_step,
+)
 
 _WHAT = "the result of a tool"
 _JSON = (str, int, float, bool, type(None))
+
+
+class _ReadOnce(NotDurable, NonRetryable):
+    """Another attempt would repeat the tool's effect, and return the same kind of value."""
 
 
 def as_sent(outcome: Any) -> Any:
@@ -37,6 +49,11 @@ def _sent(value: Any) -> Any:
         return [_sent(item) for item in value]
     if type(value) is dict and all(type(key) is str for key in value):
         return {key: _sent(item) for key, item in value.items()}
+    if isinstance(value, Iterator):
+        raise _ReadOnce(
+            f"A tool returned a {type(value).__name__}, which can be read only once. pydantic-ai "
+            "reads a result several times, and would send the model an empty list. Return a list."
+        )
     return tool_return_ta.dump_python(value, mode="json", by_alias=True)
 
 

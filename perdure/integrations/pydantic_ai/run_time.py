@@ -9,16 +9,17 @@ import itertools
 from typing import Any
 from weakref import WeakValueDictionary
 
-from pydantic_ai import RunContext, UserError
+import wrapt
+from pydantic_ai import Agent, RunContext, UserError
 from pydantic_ai import durable_exec as durable
-from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.durable_exec import _base
+from pydantic_ai.durable_exec._toolset import DurableToolsetBase
 from pydantic_ai.durable_exec._utils import DurableModel
 from pydantic_ai.models import Model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.tools import AgentDepsT
 from pydantic_ai.toolsets import (
     AbstractToolset,
+    CombinedToolset,
     DynamicToolset,
     ExternalToolset,
     FunctionToolset,
@@ -30,6 +31,7 @@ from pydantic_ai.toolsets.function import FunctionToolsetTool
 from perdure.integrations.common.calls import in_step
 from perdure.integrations.common.lending import shared
 from perdure.integrations.common.tool_calls import context
+from perdure_actors.lowlevel import in_handler
 
 _Toolset = AbstractToolset[Any]
 
@@ -88,38 +90,63 @@ class InProcessCapability(durable.BaseDurabilityCapability[AgentDepsT]):
 
         return toolset.visit_and_replace(as_steps)
 
-    def _companion_capabilities(self) -> list[AbstractCapability[AgentDepsT]]:
-        """The base class looks around other capabilities only for toolsets that have an id."""
-        companions = super()._companion_capabilities()
-        assert self._agent is not None
-        branches = self._agent.root_capability.capabilities
-        # The companion cannot go inside another capability, as this one may have.
-        if holders := [branch for branch in branches if _base._holds_durability(branch)]:
-            is_wanted = isinstance(holders[0], InProcessCapability)
-        else:
-            is_wanted = any(map(_base._added_leaves, branches))
-        if self._wrapper_toolset_leaf_ids or not is_wanted:
-            return companions
-        return [_base._WrapperToolsetLeafRecorder(self), *companions]
+    def with_added_as_steps(self, toolset: _Toolset) -> _Toolset:
+        """For the leaves that other capabilities have put around those that this one was shown."""
+        numbers = itertools.count(1)
 
-    def _swap_wrapper_toolset_leaf(self, ts: _Toolset) -> _Toolset:
-        """For what another capability adds around the agent's toolsets."""
-        swapped = super()._swap_wrapper_toolset_leaf(ts)
-        return self._as_steps_if_users(ts) if swapped is ts else swapped
+        def as_steps(leaf: _Toolset) -> _Toolset:
+            if not isinstance(leaf, DynamicToolset) and not _is_mcp(leaf):
+                return self._as_steps_if_users(leaf)
+            if leaf._explicit_id is None:
+                leaf = _with_id(leaf, f"added-{next(numbers)}")
+            return self._wrap_leaf_toolset(leaf) or leaf
+
+        # A visit rebuilds each wrapper, which one with a constructor of its own may not bear.
+        if context().rules_version == 1 or all(map(_is_part_of_loop, _bare_leaves(toolset))):
+            return toolset
+        return toolset.visit_and_replace(as_steps)
 
     def _as_steps_if_users(self, leaf: _Toolset) -> _Toolset:
-        """pydantic-ai's own tools, such as those for output, are part of its loop."""
-        is_plain = type(leaf) is FunctionToolset
-        code = [tool.function for tool in leaf.tools.values()] if is_plain else [type(leaf)]  # type: ignore[attr-defined]
-        is_own = all(getattr(each, "__module__", "").startswith("pydantic_ai.") for each in code)
-        if is_own or isinstance(leaf, ExternalToolset) or context().rules_version == 1:
+        if _is_part_of_loop(leaf) or context().rules_version == 1:
             return leaf
+        is_plain = type(leaf) is FunctionToolset
         return self._build_function_toolset(leaf if is_plain else _Watched(leaf))  # type: ignore[arg-type]
 
     def _runs_outside_durable_unit(self, tool: ToolsetTool[Any] | None, tool_name: str) -> bool:
         if tool is not None and not isinstance(tool, FunctionToolsetTool):
             return self._durable_opts_out(tool)  # a toolset's `call_tool` is always async
         return super()._runs_outside_durable_unit(tool, tool_name)
+
+
+def _assembled(get: Any, agent: Any, args: Any, kwargs: Any) -> Any:
+    """No capability is sure to see a run's whole toolset, wherever it stands in their order."""
+    toolset, root = get(*args, **kwargs), kwargs.get("run_capability")
+    if root is None or not in_handler() or (found := InProcessCapability._find_in(root)) is None:
+        return toolset
+    return found.with_added_as_steps(toolset)
+
+
+wrapt.wrap_function_wrapper(Agent, "_get_toolset", _assembled)
+
+
+def _bare_leaves(toolset: _Toolset) -> list[_Toolset]:
+    if isinstance(toolset, DurableToolsetBase):
+        return []
+    if isinstance(toolset, WrapperToolset):
+        return _bare_leaves(toolset.wrapped)
+    if isinstance(toolset, CombinedToolset):
+        return [leaf for part in toolset.toolsets for leaf in _bare_leaves(part)]
+    return [toolset]
+
+
+def _is_part_of_loop(leaf: _Toolset) -> bool:
+    """pydantic-ai's own tools are, such as those for output."""
+    if isinstance(leaf, DynamicToolset) or _is_mcp(leaf):
+        return False
+    is_plain = type(leaf) is FunctionToolset
+    code = [tool.function for tool in leaf.tools.values()] if is_plain else [type(leaf)]  # type: ignore[attr-defined]
+    is_own = all(getattr(each, "__module__", "").startswith("pydantic_ai.") for each in code)
+    return is_own or isinstance(leaf, ExternalToolset)
 
 
 class _Watched(WrapperToolset[Any]):
