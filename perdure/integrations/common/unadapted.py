@@ -1,11 +1,12 @@
-"""Refuses a framework's run that starts in a handler without its adapter.
+"""Refuses a framework's run, or an httpx request, that starts in a handler without its adapter.
 
 Its model requests and tools would be handler code, and run again on every replay. The user may
 never import the adapter, so this module imports no framework and waits until the user does.
 """
 
+import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -28,6 +29,50 @@ def refuse_unadapted_runs() -> None:
     wrapt.register_post_import_hook(_guard_openai_agents, "agents.run")
     wrapt.register_post_import_hook(_guard_langgraph, "langgraph.pregel.main")
     wrapt.register_post_import_hook(send_traces_once, "agents.tracing")
+    for name in ("httpx", "httpx2"):
+        wrapt.register_post_import_hook(_guard_httpx, name)
+    for name in ("openai", "anthropic", "groq"):
+        wrapt.register_post_import_hook(_let_refusals_through, f"{name}._base_client")
+
+
+def _guard_httpx(module: Any) -> None:
+    """A connection that is already open fails in ways that a client takes for the network's."""
+
+    def guarded(send: Any, transport: Any, args: Any, kwargs: Any) -> Any:
+        if _is_guarded():
+            message = (
+                "A handler made an HTTP request, which would be sent again on every replay. Make "
+                "it inside `with record_http():`, or in a function marked @step."
+            )
+            logging.getLogger("perdure").warning(message)  # the client may catch the error
+            raise NotDurable(message)
+        return send(*args, **kwargs)
+
+    if hasattr(module, "AsyncHTTPTransport"):
+        wrapt.wrap_function_wrapper(module.AsyncHTTPTransport, "handle_async_request", guarded)
+
+
+def _let_refusals_through(module: Any) -> None:
+    """Some of these clients turn any error into a connection error of their own."""
+
+    async def unwrapped(requesting: Awaitable[Any]) -> Any:
+        try:
+            return await requesting
+        except Exception as error:
+            if isinstance(error.__cause__, NotDurable) and hasattr(error, "request"):
+                raise error.__cause__ from None
+            raise
+
+    def request(make: Any, client: Any, args: Any, kwargs: Any) -> Any:
+        is_guarded = _is_guarded() and http_recording.get() is None
+        return unwrapped(make(*args, **kwargs)) if is_guarded else make(*args, **kwargs)
+
+    if hasattr(getattr(module, "AsyncAPIClient", None), "request"):
+        wrapt.wrap_function_wrapper(module.AsyncAPIClient, "request", request)
+
+
+def _is_guarded() -> bool:
+    return in_handler() and handler_context("A request").rules_version > 1
 
 
 def _guard_pydantic_ai(module: Any) -> None:
@@ -73,8 +118,7 @@ def _guard_langgraph(module: Any) -> None:
 def _guard(owner: type, method: str, is_adapted: Callable[..., bool], fix: str) -> None:
     def guarded(start: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         if (
-            in_handler()
-            and handler_context("An agent").rules_version > 1
+            _is_guarded()
             and http_recording.get() is None
             and not is_adapted(instance, *args, **kwargs)
         ):

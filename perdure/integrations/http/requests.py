@@ -63,7 +63,7 @@ class Outgoing:
     def line(self) -> str:
         """How the request is shown. It is stored, so it leaves out the query."""
         path = _KEY_IN_PATH.sub(MASK, self.request.url.path)
-        return f"{self.request.method} {self.origin}{path}"
+        return f"{self.request.method} {credentials.without_likely_keys(self.origin + path)}"
 
     def identity(self, vault: Vault, custom: Callable[[Any], object] | None) -> dict[str, str]:
         """The start of an identity is stored, so all but the request's line is a keyed digest."""

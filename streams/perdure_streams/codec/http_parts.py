@@ -6,7 +6,7 @@ Those of httpx, httpx2, requests, aiohttp and urllib are known by name, and none
 import re
 import sys
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urlsplit, urlunsplit
 
 #: How much of a response's body is kept.
 BODY_BYTES = 64 * 1024
@@ -19,6 +19,11 @@ _PARTS = {
     "http": ("HTTPMessage",),
 }
 _CREDENTIAL = re.compile(r"cookie|authorization|secret|api-?key|[-_]token$", re.IGNORECASE)
+#: Some services put a key in the path, as in a webhook's address.
+_KEY = re.compile(
+    r"(?i:(?<![a-z\d])(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16})"
+    r"|(?<![\w-])(?=[\w-]*\d)(?=[\w-]*[A-Z])[\w-]{24}"
+).search
 # The body is kept decoded, and may be cut, so these would no longer be true of it.
 _FRAMING = ("content-encoding", "content-length", "transfer-encoding")
 
@@ -51,7 +56,8 @@ def dump_part(value: Any) -> dict[str, Any] | None:
 
 def _bare_url(url: Any) -> str:
     parts = urlsplit(str(url))
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl()
+    path = "/".join("[secret]" if _KEY(part) else part for part in parts.path.split("/"))
+    return urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], path, "", ""))
 
 
 def _headers(headers: Any) -> list[list[str]]:

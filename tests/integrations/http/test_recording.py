@@ -278,6 +278,27 @@ async def test_outside_the_block_a_handler_is_told_of_it_and_a_step_is_left_alon
             await work(False)
 
 
+@pytest.mark.parametrize("library", ["openai", "anthropic"])
+async def test_a_client_that_is_in_use_is_refused_outside_the_block(app, endpoint, library):
+    client = p.gpt(endpoint.url) if library == "openai" else p.claude(endpoint.url)
+
+    async def request():
+        if library == "openai":
+            return await client.chat.completions.create(messages=p.said("hi"), **p.GPT)
+        return await client.messages.create(messages=p.said("hi"), **p.CLAUDE)
+
+    @app.task
+    async def work() -> None:
+        with record_http():
+            await request()
+        await request()
+
+    async with app, app.worker(), client:
+        with pytest.raises(NotDurable, match="record_http"):
+            await work()
+    assert len(endpoint.seen) == 1
+
+
 @pytest.mark.parametrize("options", [{"retry": 3}, {"identity": "url"}, {"timeout": -1}])
 def test_bad_options_are_refused(options):
     with pytest.raises(ConfigError, match="record_http"), record_http(**options):
