@@ -7,6 +7,7 @@ soon as it is quiet, unless its test is marked `redis_only`.
 
 import os
 import secrets
+import sys
 
 import pytest
 
@@ -20,6 +21,24 @@ SEAL_KEY = "the tests' seal key, which is no secret at all"
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"
+
+
+SELF_CLOSING_CLIENTS = {
+    "openai._base_client": "AsyncHttpxClientWrapper",
+    "anthropic._base_client": "AsyncHttpxClientWrapper",
+    "langchain_openai.chat_models._client_utils": "_AsyncHttpxClientWrapper",
+}
+
+
+@pytest.fixture(autouse=True)
+def no_closing_on_another_tests_loop():
+    """When collected, these close their connections on whatever loop is running.
+
+    That fails for the connections of an earlier test's loop, and would fail the later test.
+    """
+    for module, name in SELF_CLOSING_CLIENTS.items():
+        if module in sys.modules:
+            getattr(sys.modules[module], name).__del__ = lambda client: None
 
 
 @pytest.fixture(scope="session")
