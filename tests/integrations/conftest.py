@@ -1,5 +1,6 @@
 import pytest
 
+from perdure import testing
 from tests.support.model_server import ModelServer
 
 
@@ -8,6 +9,12 @@ def no_uploads(monkeypatch):
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
     monkeypatch.setenv("PYDANTIC_AI_NO_BANNER", "1")
+
+
+@pytest.fixture(autouse=True)
+def patient_kit(monkeypatch):
+    """These steps make real requests, which on a busy machine may outlast the kit's patience."""
+    monkeypatch.setitem(testing.env.__wrapped__.__kwdefaults__, "patience", 20)
 
 
 @pytest.fixture

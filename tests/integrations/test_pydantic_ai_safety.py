@@ -69,7 +69,7 @@ async def test_arguments_that_a_hook_changes_are_asked_about_again(model, grante
 
     model.script = lambda request: "done" if request.results else [("pay", {"amount": 5})]
     app, ask = served(agent)
-    async with testing.env(app, patience=20) as t:
+    async with testing.env(app) as t:
         run = await ask.spawn()
         for amount in (5, 500):
             await t.settle()
@@ -172,7 +172,7 @@ async def test_a_chat_keeps_a_turn_that_does_not_finish(model, end):
         return 400 if request.results else [("refund", {}), ("notify", {})]
 
     model.script = script
-    async with testing.env(app, patience=20) as t:
+    async with testing.env(app) as t:
         chat = Chat.ref("ann")
         await chat.say("Hello.")
         run = await chat.say.send("Refund me.")
@@ -228,7 +228,7 @@ async def test_tools_and_requests_are_mocked_and_crashed_by_name(stream):
         return f"refunded {order}"
 
     app, ask = served(agent)
-    async with testing.env(app, patience=20) as t:
+    async with testing.env(app) as t:
         t.mock("shop.model", reply)
         t.mock("shop.tool.refund", fake)
         await t.crash(during="shop.tool.refund")
