@@ -1,6 +1,6 @@
 import pytest
 
-from tests.actors.conftest import hasty  # noqa: F401
+from tests.actors.conftest import hasty, own_server  # noqa: F401
 
 
 @pytest.fixture

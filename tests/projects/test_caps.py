@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from perdure import Actor, InvalidArguments, Limit, current_run, handler, step, wait_signal
+from perdure import Actor, App, InvalidArguments, Limit, current_run, handler, step, wait_signal
 from perdure_streams.protocol.limits import CRASHES_TO_THIN
 from tests.ops.scraping import Samples
 from tests.support.history import keys
@@ -148,7 +148,11 @@ async def test_a_seat_comes_home_if_the_run_that_it_was_granted_for_is_cancelled
         await no_seat_is_left_out(app)
 
 
-async def test_suspects_of_a_workers_death_have_their_turns_under_a_cap(app, server, partitions):
+async def test_suspects_of_a_workers_death_have_their_turns_under_a_cap(
+    own_server, seal_key, partitions
+):
+    app = App("suspects", own_server.url)
+
     @step
     async def work() -> None: ...
 
@@ -163,7 +167,7 @@ async def test_suspects_of_a_workers_death_have_their_turns_under_a_cap(app, ser
         for run in runs:
             await phase(run, "waiting")
     async with app:
-        with server.client() as client:
+        with own_server.client() as client:
             for run in runs:
                 [key] = client.keys(f"{app.name}:*:a:/{run.id}")
                 edit_record(client, key, crashes=CRASHES_TO_THIN)
