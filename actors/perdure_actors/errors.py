@@ -1,5 +1,6 @@
 """Errors of runs and steps."""
 
+from collections.abc import Iterator
 from datetime import timedelta
 
 from perdure_actors.durations import seconds
@@ -65,3 +66,15 @@ class RetryAfter(Exception):
     def __init__(self, delay: float | timedelta) -> None:
         self.seconds = seconds(delay, "RetryAfter's delay")
         super().__init__(self.seconds)
+
+
+def exception_chain(error: BaseException, handled: bool = True) -> Iterator[BaseException]:
+    """The error and all that led to it, depth first."""
+    seen: set[int] = set()
+    stack: list[BaseException | None] = [error]
+    while stack:
+        if (each := stack.pop()) is not None and id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+            stack += (each.__context__ if handled else None, each.__cause__, *reversed(members))

@@ -17,7 +17,7 @@ from perdure_actors.client.erasure import Erasure
 from perdure_actors.client.reader import Reader
 from perdure_actors.client.reminders import Reminder
 from perdure_actors.durations import seconds
-from perdure_actors.errors import NonRetryable
+from perdure_actors.errors import NonRetryable, exception_chain
 from perdure_actors.model.context import HandlerContext, Hold, handler_context, in_handler
 from perdure_actors.model.definitions import Registry
 from perdure_actors.model.options import UNTIL_AVAILABLE
@@ -53,6 +53,7 @@ __all__ = [
     "bundled",
     "check_key",
     "entries",
+    "exception_chain",
     "flatten",
     "handler_context",
     "in_handler",

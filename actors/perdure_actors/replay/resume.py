@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from perdure_actors.errors import NonRetryable
+from perdure_actors.errors import NonRetryable, exception_chain
 from perdure_actors.replay.call import Call
 from perdure_actors.replay.journal import CALL, SIGNAL, WATCH, Journal
 from perdure_streams.protocol import entries as kinds
@@ -71,7 +71,7 @@ class Unwinding:
     def _causes(self, error: BaseException) -> list[tuple[int, str | None]]:
         # An error that was being handled is the cause only if nothing nearer is.
         for handled in (False, True):
-            chain = list(_chain(error, handled))
+            chain = list(exception_chain(error, handled))
             found = [self._blame[id(e)][1:] for e in chain if id(e) in self._blame]
             if any(key for _, key in found):
                 return found
@@ -81,18 +81,6 @@ class Unwinding:
         if timer is not None and any(isinstance(e, TimeoutError) for e in chain):
             found.append((timer.settled_at, timer.key))
         return found
-
-
-def _chain(error: BaseException, handled: bool) -> Iterator[BaseException]:
-    """The error and all that led to it, depth first."""
-    seen: set[int] = set()
-    stack: list[BaseException | None] = [error]
-    while stack:
-        if (each := stack.pop()) is not None and id(each) not in seen:
-            seen.add(id(each))
-            yield each
-            members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-            stack += (each.__context__ if handled else None, each.__cause__, *reversed(members))
 
 
 def _last_failures(calls: list[Call], journal: Journal) -> Iterator[str]:

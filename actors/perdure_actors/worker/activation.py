@@ -145,9 +145,7 @@ class Activation(Owner):
             return
         if self.worker.draining:
             if committer.settled:
-                if self.dispatcher.execution is None:
-                    self.dispatcher.state.trim_before_release()
-                self.release(again=self.dispatcher.has_work, forget=self._is_forgettable)
+                self._tidy_and_release(again=self.dispatcher.has_work)
             return
         if attempts.without_slot:
             if self.take_slot():
@@ -212,10 +210,6 @@ class Activation(Owner):
         busy = attempts.running or attempts.starting or self.dispatcher.is_fetching
         return not (self.committer.closing or busy or self.trial)
 
-    @property
-    def _is_forgettable(self) -> bool:
-        return self.dispatcher.execution is None and self.dispatcher.state.is_forgettable
-
     def _linger(self) -> float:
         worker = self.worker
         crowded = len(worker.activations) > worker.slots.size + CROWD
@@ -240,9 +234,13 @@ class Activation(Owner):
             return
         if self.attempts.without_slot and self.attempts.has_permit:
             self.committer.commit.has_permit()
-        if self.dispatcher.execution is None:
-            self.dispatcher.state.trim_before_release()
-        self.release(again=again, forget=self._is_forgettable)
+        self._tidy_and_release(again)
+
+    def _tidy_and_release(self, again: bool) -> None:
+        state, between_turns = self.dispatcher.state, self.dispatcher.execution is None
+        if between_turns:
+            state.trim_before_release()
+        self.release(again=again, forget=between_turns and state.is_forgettable)
 
     def stalled(self) -> None:
         """Its slot goes to actors that are wholly in Redis, and its lease is not worth a wait."""

@@ -11,6 +11,8 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote_plus
 
+from perdure_actors.lowlevel import exception_chain
+
 MASK = "[secret]"
 #: Bytes as they are stored: each str names a credential of the request, which stood in its place.
 Parts = list[bytes | str]
@@ -206,7 +208,7 @@ class Secrets:
 
     def scrub(self, error: BaseException) -> None:
         """Mask the text of an error and of all that led to it, which is stored with it."""
-        errors = list(chain(error))
+        errors = list(exception_chain(error))
         for each in errors:
             with suppress(Exception):  # httpx raises if an error has no request
                 self.add_request(each.request)  # type: ignore[attr-defined]
@@ -226,18 +228,6 @@ class Secrets:
             return {key: self._scrubbed(item, depth + 1) for key, item in value.items()}
         # A request or a response of an auth flow's own, whose body may be a credential too.
         return None if kind.__module__.partition(".")[0] in ("httpx", "httpx2") else value
-
-
-def chain(error: BaseException) -> Iterator[BaseException]:
-    """An error, the members of a group, and all that led to them."""
-    seen: set[int] = set()
-    stack: list[BaseException | None] = [error]
-    while stack:
-        if (each := stack.pop()) is not None and id(each) not in seen:
-            seen.add(id(each))
-            yield each
-            stack += (each.__context__, each.__cause__)
-            stack += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
 
 
 def _looks_like_a_key(value: bytes) -> bool:

@@ -11,10 +11,16 @@ from perdure.integrations.common.calls import StepOptions, checked, recorded
 from perdure.integrations.common.unadapted import http_recording
 from perdure.integrations.http import clients, replies
 from perdure.integrations.http.attempts import Sender, for_requests
-from perdure.integrations.http.credentials import MASK, chain
+from perdure.integrations.http.credentials import MASK
 from perdure.integrations.http.replies import RequestFailed
 from perdure.integrations.http.requests import Outgoing
-from perdure_actors.lowlevel import handler_context, in_handler, noting_refusals, run_in_place
+from perdure_actors.lowlevel import (
+    exception_chain,
+    handler_context,
+    in_handler,
+    noting_refusals,
+    run_in_place,
+)
 from perdure_actors.public import ConfigError, NotDurable, OutcomeUnknown, PerdureError, Retry
 from perdure_supervisor import Limit
 
@@ -78,7 +84,7 @@ def record_http(
             yield
         recording.check_guards()
     except Exception as error:
-        for each in list(chain(error)):
+        for each in list(exception_chain(error)):
             replies.blame(each)
         # Some clients turn any error into a connection error of their own.
         cause = error.__cause__

@@ -25,7 +25,7 @@ from pydantic import (
 )
 from pydantic_core import to_json
 
-from perdure_streams.codec.class_lookup import find_class, module_of
+from perdure_streams.codec.class_lookup import find_class
 from perdure_streams.codec.coercion import A_REPLY, DroppedKeys, check_keys, lenient, lossless
 from perdure_streams.codec.compare import Difference, difference, is_missing
 from perdure_streams.codec.described import Describer, Misfit, Reviver, is_described
@@ -86,12 +86,6 @@ class Codec:
     def of(annotation: Any) -> "Codec":
         """The codec of an annotation. It is cached, since making one is slow."""
         return codec_for(annotation)
-
-    @staticmethod
-    def class_name(kind: type) -> list[str] | None:
-        """What to store so that `of_class_name` finds this class. None if no name reaches it."""
-        name = [module_of(kind), kind.__qualname__]
-        return name if find_class(*name) is kind else None
 
     @staticmethod
     def of_class_name(name: Sequence[str]) -> "Codec | None":

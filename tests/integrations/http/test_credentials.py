@@ -8,7 +8,7 @@ import httpx2
 import pytest
 
 from perdure import App, NotDurable, Retry, record_http, testing, wait_signal
-from perdure.integrations.http.credentials import chain
+from perdure.lowlevel import exception_chain
 from tests.integrations.http import programs as p
 from tests.integrations.http.programs import KEY
 from tests.support.http_endpoint import SESSION, TOKEN
@@ -177,4 +177,4 @@ async def test_a_key_under_an_unknown_name_is_kept_out_of_errors():
     assert "http://127.0.0.1/[secret]/me?k=[secret]&n=1" in str(raised.value)
     assert raised.value.response.text == "[secret] is wrong"
     assert raised.value.request.url.path == "/[secret]/me"
-    assert not any(key in f"{error} {vars(error)}" for error in chain(raised.value))
+    assert not any(key in f"{error} {vars(error)}" for error in exception_chain(raised.value))

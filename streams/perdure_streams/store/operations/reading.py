@@ -95,9 +95,6 @@ class RunRecord:
     deferred: str | None = None
     once: str = ""
     holds: str = ""
-    priority: str = "0"
-    #: The run that has taken it, and whose outcome it shares.
-    taker: str | None = None
     #: What its ceiling has been raised by. The cost is in billionths.
     extra_tokens: int = 0
     extra_cost: int = 0
