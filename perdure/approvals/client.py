@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -142,6 +142,19 @@ class Approvals:
                 f"{LIST_GRANTS} those that do."
             )
 
+    async def _decidable(self, id: str, wanted: Callable[[ApprovalRequest], bool]) -> bool:
+        """Whether such a request is pending. One that is not `wanted` takes as long as none."""
+        reader = self._reader
+        for pause in self._pauses() if id and id[0] in SHARDS else ():
+            await asyncio.sleep(pause)
+            row = (await self._read(id[0]))[0].requests.get(id)
+            if row and wanted(StoredRequest.open(reader.vault, row).request):
+                return True
+        return False
+
+    def _pauses(self) -> tuple[float, ...]:
+        return (0, *(CROSSING_SECONDS if self._reader.partitions > 1 else ()))
+
     async def _erase(self, project: str) -> dict[str, int]:
         """Drop a project's requests and grants. Gives how many of each there were, if any."""
         vault = self._reader.vault
@@ -175,7 +188,7 @@ class Approvals:
 
     async def _decide(self, verb: str, id: str, **details: object) -> Any:
         check_key("The id of a request", id)
-        for pause in (0, *(CROSSING_SECONDS if self._reader.partitions > 1 else ())):
+        for pause in self._pauses():
             await asyncio.sleep(pause)
             if (outcome := await self._order(verb, id, **details)) != MISSING:
                 return outcome

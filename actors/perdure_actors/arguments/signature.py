@@ -99,6 +99,11 @@ class Signature:
         return self._scope.codec(self._signature.return_annotation, f"the result of {self.name}")
 
     @property
+    def parameters(self) -> list[tuple[Parameter, Codec]]:
+        """For *args and **kwargs, the codec is that of each item."""
+        return [(p, self._slots[name].codec) for name, p in self._signature.parameters.items()]
+
+    @property
     def returns_nothing(self) -> bool:
         return self._signature.return_annotation in (None, "None")
 
@@ -214,7 +219,7 @@ class Signature:
                     raise self._misfit(f"{name} was not a starred parameter")
                 item = slot.each(slot.load, item)
             values[name] = item
-        return self._spread(values)
+        return self.spread(values)
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Every parameter's value, with copies of the defaults."""
@@ -236,7 +241,7 @@ class Signature:
             if not slot.is_default(value):
                 value = slot.each(partial(slot.coerce, from_json=True), value)
             values[name] = value
-        return self._spread(values)
+        return self.spread(values)
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         bound = dict(zip(self._positional, args))  # noqa: B905 (the lengths are checked below)
@@ -253,7 +258,8 @@ class Signature:
                 f"{self.name}({', '.join(self._signature.parameters)})."
             ) from None
 
-    def _spread(self, values: dict[str, Any]) -> Arguments:
+    def spread(self, values: dict[str, Any]) -> Arguments:
+        """A call's arguments from values by parameter name."""
         if list(values) == self._positional[: len(values)]:
             return tuple(values.values()), {}
         slots = self._slots

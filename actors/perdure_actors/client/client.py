@@ -92,9 +92,9 @@ class Client:
     async def result(self, run_id: str, codec: Codec) -> Any:
         return await self._outcome(run_id, commands.watch(run_id, self._reply), codec)
 
-    async def signal(self, run_id: str, name: str, plain: Any) -> None:
+    async def signal(self, run_id: str, name: str, plain: Any, receipt: str = "") -> None:
         payload = self.store.vault.seal(plain, f"The signal {name}")
-        await self._post(run_id, commands.signal(run_id, self._reply, name, payload))
+        await self._post(run_id, commands.signal(run_id, self._reply, name, payload, receipt))
 
     async def cancel(self, run_id: str, force: bool) -> None:
         await self._post(run_id, commands.cancel(run_id, self._reply, force))

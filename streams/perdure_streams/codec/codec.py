@@ -184,6 +184,11 @@ class Codec:
             check_keys(value, valid)
         return valid
 
+    @property
+    def core_schema(self) -> Any:
+        """Pydantic's own schema of the annotation."""
+        return self._adapter.core_schema
+
     @cached_property
     def invents(self) -> bool:
         """Whether two loads of one plain value may differ."""

@@ -77,8 +77,15 @@ def watch(run: str, reply: str, revive: str = AS_IT_IS) -> Command:
     return ("watch", run, reply, revive)
 
 
-def signal(run: str, reply: str, name: str, payload: bytes) -> Command:
-    return ("signal", run, reply, name, payload)
+def signal(run: str, reply: str, name: str, payload: bytes, receipt: str = "") -> Command:
+    """A client's signal with a `receipt` is delivered once, however often it is sent."""
+    command = ("signal", run, reply, name, payload)
+    return (*command, receipt) if receipt else command
+
+
+def signal_receipt(mark: str, kept_until: int) -> str:
+    """`mark` is of letters and digits, and `kept_until` is in seconds since the epoch."""
+    return f"{mark}@{kept_until};"
 
 
 def cancel(run: str, reply: str, force: bool) -> Command:

@@ -8,9 +8,18 @@ end
 
 local CLOSING_MS = 1000
 
-function ops.signal(run_id, reply, name, payload)
+-- A receipt is `MARK@SECOND;`. A run keeps those of its signals until that second, to know a repeat.
+local function keep_receipt(run, receipt)
+  local current = string.gsub(run.receipts or '', '%w+@(%d+);', function(second)
+    if tonumber(second) * 1000 < NOW then return '' end
+  end)
+  set(run, 'receipts', current .. receipt)
+end
+
+function ops.signal(run_id, reply, name, payload, receipt)
   local run = get_run(run_id)
   if not run then return REFUSED_MISSING end
+  if receipt and string.find(run.receipts or '', receipt, 1, true) then return 'ok' end
   if FINISHED[run.phase] then return REFUSED_FINISHED, run.phase end
   if run.taker then return later.pass_to_taker('signal', run, reply, name, payload) end
   if batch.full and is_client(reply) then return REFUSED_FULL end
@@ -24,6 +33,7 @@ function ops.signal(run_id, reply, name, payload)
     if actor.fence then revoke(actor) end
   end
   set(run, 'signalled', deliver(actor, ENTRY_SIGNAL, run.id, head('', name), payload))
+  if receipt then keep_receipt(run, receipt) end
   return 'ok'
 end
 

@@ -95,6 +95,7 @@ class RunRecord:
     deferred: str | None = None
     once: str = ""
     holds: str = ""
+    receipts: str = ""
     #: What its ceiling has been raised by. The cost is in billionths.
     extra_tokens: int = 0
     extra_cost: int = 0
