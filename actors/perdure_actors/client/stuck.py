@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from typing import Any
 
 from perdure_actors import fixes
 from perdure_actors.model.side_queues import Resting
 from perdure_streams.errors import PerdureError
 from perdure_streams.store.operations import fleet, reading
+from perdure_streams.store.operations.reading import RunRecord
 from perdure_streams.store.store import Store
 
 log = logging.getLogger("perdure")
@@ -38,8 +40,12 @@ async def why_stuck(store: Store, run_id: str) -> str | None:
     record = await reading.run_record(store, run_id)
     if record is None or record.finished:
         return None
+    return obstacle(store, record, (await fleet.live_workers(store)).values())
+
+
+def obstacle(store: Store, record: RunRecord, live: Collection[dict[str, Any]]) -> str | None:
+    """The same for an unfinished run, given the live workers."""
     name, queue = record.name, record.queue
-    live = (await fleet.live_workers(store)).values()
     if not live:
         return (
             f"no worker of the app {store.app} is running on {store.label}. "

@@ -57,7 +57,7 @@ class Context(Protocol):
 class Hold(Protocol):
     """A request to a system actor, from `HandlerContext.request_hold`.
 
-    The methods up to `emit` are for its `prepare`, and all that they add is committed together.
+    The methods up to `keep` are for its `prepare`, and all that they add is committed together.
     A message's `key` tells it from the run's others to the same handler. It defaults to the hold's.
     """
 
@@ -86,6 +86,9 @@ class Hold(Protocol):
 
     def emit(self, name: str, payload: bytes, tag: str | None = None) -> None:
         """Append an event, whose payload is from `Vault.seal`. Each needs a name of its own."""
+
+    def keep(self, payload: bytes) -> None:
+        """Store a payload that no event shows: a `Mark` of the value `kept`, named by the label."""
 
     def held(self, what: str) -> AbstractAsyncContextManager[Any]:
         """Wait for the answer, and give it to the block. `what` is waited for, and is public."""

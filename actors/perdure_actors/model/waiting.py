@@ -19,4 +19,4 @@ def describe(waits: dict[str, str]) -> str:
 
 def rules_out(note: str | None, wait: str) -> bool:
     """Whether the note names all of its run's waits, and this is not among them."""
-    return bool(note and not note.endswith(_MORE) and wait not in note)
+    return bool(note and not note.endswith(_MORE) and f", {wait}, " not in f", {note}, ")

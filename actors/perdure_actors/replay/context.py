@@ -123,6 +123,9 @@ class RunContext:
         replay.waits[call.key] = signal_wait(name)
         try:
             signal = await replay.next_signal(name)
+        except asyncio.CancelledError:
+            replay.gave_up(call)
+            raise
         finally:
             replay.waits.pop(call.key, None)
         return self._signal_value(signal, codec)

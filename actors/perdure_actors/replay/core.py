@@ -415,6 +415,16 @@ class Replay:
         elif undo is not None:
             self._after.append(undo)
 
+    def gave_up(self, wait: Call) -> None:
+        """Tell readers that a wait for a signal is over. Replay makes no use of this record."""
+        if not (self.replaying or self.cancelled or self.loop.closed):
+            mark = kinds.Mark(self.run, f"{wait.key}{SIDE}left", value="left")
+
+            def write(commit: Commit) -> None:
+                commit.append(mark)
+
+            self._after.append(write)
+
     def _start_waiting(self, call: Call, what: str | None) -> None:
         if what is None:
             self.working += 1

@@ -374,6 +374,12 @@ class _Hold:
         event = kinds.Event(self._run, f"{self.key}{verbs.SIDE}{name}", name, payload, tag=tag)
         self._writes.append(lambda commit: commit.append(event))
 
+    def keep(self, payload: bytes) -> None:
+        mark = kinds.Mark(
+            self._run, f"{self.key}{verbs.SIDE}kept", self.label, payload, value="kept"
+        )
+        self._writes.append(lambda commit: commit.append(mark))
+
     def write(self, commit: Commit, call: Call) -> None:
         for write in self._writes:
             write(commit)
