@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 from perdure.approvals.request import SCOPES
@@ -20,6 +20,7 @@ from perdure.approvals.shards import (
     StoredRequest,
     Transaction,
     open_grant,
+    request_id,
     shard_for,
 )
 from perdure.approvals.types import (
@@ -29,7 +30,7 @@ from perdure.approvals.types import (
     Scope,
     ScopeRefused,
 )
-from perdure_actors.lowlevel import Reader, Registry, check_key, seconds
+from perdure_actors.lowlevel import Reader, Registry, check_key, entries, seconds
 from perdure_actors.public import (
     HistoryTrimmed,
     InvalidArguments,
@@ -55,6 +56,16 @@ class Host(Protocol):
     """What approvals need of their app."""
 
     registry: Registry
+
+
+class _Forecast(NamedTuple):
+    """A shard as it will be after its waiting mail."""
+
+    shard: ApprovalShard
+    #: Of that mail, by mark.
+    outcomes: dict[str, Any]
+    #: What that mail decides, by the id of the request.
+    decisions: dict[str, dict[str, Any]]
 
 
 class Approvals:
@@ -85,6 +96,42 @@ class Approvals:
         whole = await _with_arguments(self._reader, (row for row in rows if row.after is not None))
         found = (row.request if row.after is None else whole.get(row.request.id) for row in rows)
         return [request for request in found if request is not None]
+
+    async def get(self, id: str) -> ApprovalRequest:
+        """One pending request."""
+        row = await self._stored(id)
+        if row.after is None:
+            return row.request
+        if request := (await _with_arguments(self._reader, [row])).get(id):
+            return request
+        raise _not_pending(id)
+
+    async def reveal(self, id: str) -> Any:
+        """A pending request's arguments with nothing masked."""
+        row = await self._stored(id)
+        if not row.request.masked:
+            return (await self.get(id)).args
+        with suppress(HistoryTrimmed):
+            async for entry in self._reader.entries(row.address, row.after or 0):
+                if isinstance(entry, entries.Mark) and (entry.value, entry.name) == ("kept", id):
+                    return self._reader.vault.open(entry.payload)
+        await self._stored(id)  # its run may have been deleted meanwhile
+        raise HistoryTrimmed(
+            f"The request {id} was made by release 0.1.0, which kept only its masked arguments. "
+            "Deny it, and resume its run to have it ask again."
+        )
+
+    async def undelivered(self, id: str) -> dict[str, Any] | None:
+        """The decision on a request, as in its audit event, while that waits for a worker."""
+        return (await self._read(id[0])).decisions.get(id) if id and id[0] in SHARDS else None
+
+    async def _stored(self, id: str) -> StoredRequest:
+        check_key("The id of a request", id)
+        if id[0] in SHARDS and (sealed := (await self._read(id[0])).shard.requests.get(id)):
+            row = StoredRequest.open(self._reader.vault, sealed)
+            if _wanted(row.request, None, None, self._now(id[0])):
+                return row
+        raise _not_pending(id)
 
     async def count(self) -> int:
         """How many requests are open, without opening any or reading its arguments."""
@@ -160,7 +207,7 @@ class Approvals:
         vault = self._reader.vault
         key = shard_for(vault, project, None, "")
         order = key + vault.digest(project).hex()  # which does not name the project
-        if not any((await self._read(key))[0].of_project(vault, order)):
+        if not any((await self._read(key)).shard.of_project(vault, order)):
             return {}
         return dict(zip(("approvals", "grants"), await self._order("erase", order), strict=True))
 
@@ -192,11 +239,7 @@ class Approvals:
             await asyncio.sleep(pause)
             if (outcome := await self._order(verb, id, **details)) != MISSING:
                 return outcome
-        raise ApprovalNotFound(
-            f"No request with the id {id} is pending. Give a request's own id, in full; if that "
-            "is one, it has been decided, has timed out, or its run has ended. "
-            f"{LIST_PENDING} those that are pending."
-        )
+        raise _not_pending(id)
 
     async def _order(self, verb: str, id: str, **details: object) -> Any:
         if id[0] not in SHARDS:
@@ -207,7 +250,7 @@ class Approvals:
             while not (await asyncio.wait([call], timeout=WORKER_SECONDS))[0]:
                 # One at a time: a crowd of slow orders must not each read the whole shard at once.
                 async with self._locks.setdefault(call.get_loop(), asyncio.Lock()):
-                    if not call.done() and mark in (seen := (await self._read(id[0]))[1]):
+                    if not call.done() and mark in (seen := (await self._read(id[0])).outcomes):
                         return seen[mark]
             return call.result()
         except (RunCancelled, RunNotFound):  # the run that asked was deleted, and the order with it
@@ -217,24 +260,35 @@ class Approvals:
 
     async def _shards(self, project: str | None) -> tuple[list[ApprovalShard], datetime]:
         keys = SHARDS if project is None else shard_for(self._reader.vault, project, None, "")
-        shards = [shard for shard, _ in await asyncio.gather(*map(self._read, keys))]
-        now = self._reader.now(_address(keys[0]))
-        return shards, datetime.fromtimestamp(now / 1000, UTC)
+        shards = [each.shard for each in await asyncio.gather(*map(self._read, keys))]
+        return shards, self._now(keys[0])
 
-    async def _read(self, key: str) -> tuple[ApprovalShard, dict[str, Any]]:
-        """A shard as it will be after its waiting mail, and the outcomes of that mail by mark."""
+    def _now(self, shard: str) -> datetime:
+        return datetime.fromtimestamp(self._reader.now(_address(shard)) / 1000, UTC)
+
+    async def _read(self, key: str) -> _Forecast:
         source, address = self._reader, _address(key)
         shard, mail = await source.actor_and_mail(ApprovalShard, address)
-        outcomes, time = {}, datetime.fromtimestamp(source.now(address) / 1000, UTC)
+        forecast, time = _Forecast(shard, {}, {}), self._now(key)
         for message in mail:
             order = source.vault.open(message.payload)
             transaction = Transaction(
                 source.vault, datetime.fromtimestamp(message.time / 1000, UTC), time
             )
-            outcomes[order.get("mark", "")] = shard.apply(
+            forecast.outcomes[order.get("mark", "")] = shard.apply(
                 transaction, order["verb"], order["details"]
             )
-        return shard, outcomes
+            for reply_address, decision in transaction.answers:
+                forecast.decisions[request_id(source.vault, key, reply_address)] = decision
+        return forecast
+
+
+def _not_pending(id: str) -> ApprovalNotFound:
+    return ApprovalNotFound(
+        f"No request with the id {id} is pending. Give a request's own id, in full; if that "
+        "is one, it has been decided, has timed out, or its run has ended. "
+        f"{LIST_PENDING} those that are pending."
+    )
 
 
 async def _with_arguments(

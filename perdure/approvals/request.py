@@ -130,6 +130,8 @@ class _Request:
         hold.request(order, "ask", details, key=f"{hold.key} ask")
         hold.on_release(order, "withdraw", {"id": id}, key=f"{hold.key} withdraw")
         hold.emit("requested", vault.seal(asked, self.what, EVENT_BYTES), APPROVAL)
+        if asked["masked"]:
+            hold.keep(vault.seal(args, self.what))
         if reach := self.reaches.get("run"):
             hold.add_finalizer(reach, order, "lapse", {"reach": reach}, key=f"{hold.key} lapse")
         if owner := run.options.get("owner"):

@@ -11,6 +11,8 @@ from perdure_actors.lowlevel import ProjectWriter, Reader, Registry, check_key, 
 from perdure_actors.public import Budget, InvalidArguments, Usage, step
 
 LIGHTEST, HEAVIEST = 0.001, 1_000_000
+# A fix in an error, for which an operator is shown a command.
+GIVE_A_BUDGET = "Give it one with projects.set()"
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,7 @@ class Projects:
         """Raise the project's budget for this period only. The runs that wait for it go on."""
         project = await self.get(name)
         if project.budget is None:
-            raise InvalidArguments(
-                f"The project {name} has no budget to top up. Give it one with projects.set()."
-            )
+            raise InvalidArguments(f"The project {name} has no budget to top up. {GIVE_A_BUDGET}.")
         period = period_before(project.period_ends, project.per, project.tz)
         await self._writer(name).top_up(project.budget, period, tokens, cost)
 

@@ -58,7 +58,7 @@ def _draw_requests(requests: list[ApprovalRequest]) -> None:
     for request in requests:
         arguments = text(compact(request.args))
         if request.masked:
-            arguments.append("\nA mask hides part of what this allows.", "yellow")
+            arguments.append("\nA mask hides part of what this allows: `reveal` it.", "yellow")
         rows.add_row(
             *map(text, (request.id, request.tool, request.run_id, since(request.created))),
             text(", ".join(request.scopes)),
@@ -91,6 +91,14 @@ async def _decide(app: App, word: str, decide: Callable[[str], Awaitable[T]]) ->
 def _offer(requests: list[ApprovalRequest]) -> str:
     ids = " or ".join(f"{request.id} ({request.tool})" for request in requests[:MOST_SUGGESTED])
     return f"Give {ids}. `perdure approvals` lists them all, with their arguments."
+
+
+@approvals.command()
+def reveal(context: typer.Context, request: RequestArgument, app: options.AppOption = None) -> None:
+    """Print a request's arguments as JSON, with nothing masked."""
+    found = existing_app(options.chosen_app(context, app))
+    _, exact = connected(found, lambda a: _decide(a, request, a.approvals.reveal))
+    print_json(jsonable(exact, secrets=True))
 
 
 @approvals.command()
@@ -149,11 +157,18 @@ def grants(
     elif not standing:
         typer.echo("No grants stand.", err=True)
     else:
-        rows = table("GRANT", "TOOL", "SCOPE", "BY", "EXPIRES")
+        rows = table("GRANT", "TOOL", "SCOPE", "PROJECT", "BY", "EXPIRES")
         for given in standing:
             within = getattr(given, given.scope, given.run_id)
             expires = f"{given.expires:%Y-%m-%d %H:%M} UTC" if given.expires else "never"
-            cells = (given.id, given.tool, f"{given.scope} {within}", given.by, expires)
+            cells = (
+                given.id,
+                given.tool,
+                f"{given.scope} {within}",
+                given.project,
+                given.by,
+                expires,
+            )
             rows.add_row(*map(text, cells))
         draw(rows)
 

@@ -1,23 +1,21 @@
 """The arguments and options that commands share, and reading what is typed in them."""
 
-import re
 import sys
 from contextlib import nullcontext
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 
 from perdure.ops.cli.errors import Refused
-from perdure.ops.inspect.text import one_line
+from perdure.ops.inspect.text import one_line, parse_time
 from perdure.ops.strict_json import load_json
 from perdure_actors.model.status import Phase
-from perdure_streams.errors import LimitExceeded
+from perdure_streams.errors import InvalidArguments, LimitExceeded
 from perdure_streams.protocol.limits import MIB, PAYLOAD_BYTES, WITH_HISTORY
 
 # Escapes and indentation make JSON larger than what is stored of it.
 JSON_BYTES = 2 * WITH_HISTORY * PAYLOAD_BYTES
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def utf8(value: str | list[str] | None) -> str | list[str] | None:
@@ -29,17 +27,10 @@ def utf8(value: str | list[str] | None) -> str | list[str] | None:
 
 
 def moment(word: str) -> datetime:
-    """A date or a time, which is in UTC unless it has an offset, or how long ago that was."""
     try:
-        if ago := re.fullmatch(r"(\d+)([smhd])", word):
-            return datetime.now(UTC) - timedelta(seconds=int(ago[1]) * _SECONDS[ago[2]])
-        parsed = datetime.fromisoformat(word)
-    except (ValueError, OverflowError):
-        raise Refused(
-            f"{word!r} is not a time. Write it like 2027-01-31 or 2027-01-31T09:00+01:00, or say "
-            "how long ago, like 90m, 12h or 7d."
-        ) from None
-    return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+        return parse_time(word)
+    except InvalidArguments as error:
+        raise Refused(str(error)) from None
 
 
 AppOption = Annotated[

@@ -18,7 +18,7 @@ _PIPE_COLUMNS = 240
 COLOURS = {
     **dict.fromkeys(("done", "ok"), "green"),
     **dict.fromkeys(("running", "open"), "cyan"),
-    **dict.fromkeys(("waiting", "retried", "warning"), "yellow"),
+    **dict.fromkeys(("waiting", "retried", "denied", "warning"), "yellow"),
     **dict.fromkeys(("failed", "problem"), "red"),
     **dict.fromkeys(("queued", "cancelled", "dropped"), "dim"),
     "parked": "magenta",

@@ -13,11 +13,10 @@ from perdure.ops.cli.errors import Refused
 from perdure.ops.cli.output import coloured, draw, note_if_more, print_json, table, text
 from perdure.ops.inspect.text import duration, one_line
 from perdure.ops.inspect.timeline import check_event
-from perdure.ops.inspect.views import sanitized, state_view
+from perdure.ops.inspect.views import actor_view, sanitized
 from perdure_actors.client.listing import Filter, actor_keys, statuses
 from perdure_actors.errors import RunNotFound
 from perdure_actors.model.status import Status
-from perdure_streams.codec.codec import flatten_or_describe
 from perdure_streams.protocol.ids import actor_address, check_key
 from perdure_streams.protocol.tags import parse_tags
 from perdure_streams.store.operations import reading
@@ -132,9 +131,7 @@ def state(
 
     async def read(app: App) -> dict[str, Any]:
         await existing_actor(app, type_name, key, at)
-        actor = await app.state(kind.cls, key, at)
-        state = {name: flatten_or_describe(value, "the state") for name, value in actor}
-        return state_view(state, app.sanitizer)
+        return actor_view(await app.state(kind.cls, key, at), app.sanitizer)
 
     fields = connected(target, read)
     if as_json:

@@ -1,7 +1,6 @@
 """`perdure schedules`."""
 
 from dataclasses import asdict
-from datetime import datetime
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +11,7 @@ from perdure.ops.cli.errors import Refused
 from perdure.ops.cli.options import chosen_app, confirm, parse_json
 from perdure.ops.cli.output import draw, print_json, table, text
 from perdure.ops.cli.sending import named_target
-from perdure.ops.inspect.text import one_line
+from perdure.ops.inspect.text import local_time, one_line
 from perdure_actors.api.tasks import Startable
 from perdure_actors.model.options import Options, checked
 from perdure_supervisor.scheduling.manifest import CatchUp, Overlap
@@ -62,12 +61,12 @@ def _draw(found: list[ScheduleInfo]) -> None:
         call = each.call if each.key is None else f"{each.call} {each.key}"
         made = "in code" if each.declared else "at run time"
         cells = each.id, call, each.project, f"{each.cron} {each.tz}", made
-        rows.add_row(*map(text, (*cells, _tick(each.next_tick), each.last_run)))
+        rows.add_row(*map(text, (*cells, _tick(each), each.last_run)))
     draw(rows)
 
 
-def _tick(tick: datetime | None) -> str:
-    return "paused" if tick is None else f"{tick:%Y-%m-%d %H:%M:%S} UTC"
+def _tick(schedule: ScheduleInfo) -> str:
+    return "paused" if schedule.next_tick is None else local_time(schedule.next_tick, schedule.tz)
 
 
 def _say(as_json: bool, line: str, **fields: object) -> None:

@@ -23,6 +23,7 @@ from perdure.ops.cli.output import (
     table,
     text,
 )
+from perdure.ops.inspect.queueing import why_queued
 from perdure.ops.inspect.spans import Span
 from perdure.ops.inspect.text import duration
 from perdure.ops.inspect.timeline import Timeline, timeline
@@ -55,7 +56,7 @@ def show(
         int | None, typer.Option(min=0, help="Of a long run, the part after this event.")
     ] = None,
     whole: Annotated[
-        bool, typer.Option("--all", help="Draw up to 300 rows of timeline and 200 descendants.")
+        bool, typer.Option("--all", help="Draw a traceback, 300 rows and 200 descendants.")
     ] = False,
     app: options.AppOption = None,
     as_json: options.JsonOption = False,
@@ -69,7 +70,8 @@ def show(
         root = await tree(app.client.store, run)
         children = [child.status.id for child in root.children]
         line.status = replace(line.status, children=children)
-        return line, root, await why_stuck(app.client.store, run)
+        queued = await why_queued(app.client.store, [line.status])
+        return line, root, queued.get(run) or await why_stuck(app.client.store, run)
 
     line, root, advice = connected(existing_app(app), read)
     if as_json:
@@ -80,7 +82,7 @@ def show(
 
 
 def _draw(line: Timeline, root: Node, whole: bool) -> None:
-    draw(_summary(line), "", _waterfall(line))
+    draw(_summary(line, whole), "", _waterfall(line))
     if line.trimmed:
         part = "some of its history" if line.spans else "its history and its outcome"
         draw(text(f"Retention has removed {part}.", "dim"))
@@ -91,7 +93,7 @@ def _draw(line: Timeline, root: Node, whole: bool) -> None:
         draw("", _branch(root, None if whole else BRIEF_CHILDREN))
 
 
-def _summary(line: Timeline) -> Table:
+def _summary(line: Timeline, whole: bool) -> Table:
     status, usage = line.status, line.status.usage
     facts = {
         "created": f"{status.created:%Y-%m-%d %H:%M:%S} UTC, {since(status.created)}",
@@ -110,6 +112,8 @@ def _summary(line: Timeline) -> Table:
         "waiting for": status.waiting_for,
         "unread signals": ", ".join(f"{name} ({n})" for name, n in status.unread_signals.items()),
         "error": status.error,
+        "cause": line.failure and "\n".join(line.failure.causes),
+        "traceback": whole and line.failure and line.failure.traceback,
     }
     rows = table("", "")
     rows.add_row(text("run", "dim"), text(status.id, "bold"))
@@ -117,7 +121,9 @@ def _summary(line: Timeline) -> Table:
     rows.add_row(text("phase", "dim"), coloured(status.phase))
     for label, value in facts.items():
         if value:
-            rows.add_row(text(label, "dim"), text(value, lines=label == "error"))
+            rows.add_row(
+                text(label, "dim"), text(value, lines=label in ("error", "cause", "traceback"))
+            )
     for item in status.plan:
         rows.add_row(text("plan", "dim"), coloured(item.state) + " " + text(item.text))
     return rows
@@ -164,6 +170,10 @@ def _described(span: Span) -> Text:
     return described
 
 
+def _interest(node: Node) -> int:
+    return min(BY_INTEREST.index(status.phase) for status in (node.status, *node.troubled))
+
+
 def _branch(node: Node, most: int | None) -> Tree:
     status = node.status
     detail = text(status.error or status.waiting_for)
@@ -172,7 +182,7 @@ def _branch(node: Node, most: int | None) -> Tree:
     notes = filter(None, (status.id, node.bond, detail.plain))
     parts = (text(status.name), coloured(status.phase), text("  ".join(notes), "dim"))
     branch = Tree(Text("  ").join(parts))
-    ranked = sorted(node.children, key=lambda child: BY_INTEREST.index(child.status.phase))
+    ranked = sorted(node.children, key=_interest)
     left_out = {child.status.id: child.status.phase for child in ranked[most or len(ranked) :]}
     branch.children += (_branch(c, most) for c in node.children if c.status.id not in left_out)
     rest = [f"{count} {phase}" for phase, count in Counter(left_out.values()).items()]

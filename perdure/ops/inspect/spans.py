@@ -4,8 +4,9 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from perdure.ops.inspect import decisions
 from perdure.ops.inspect.advice import for_operators
-from perdure.ops.inspect.views import failure_line, shown
+from perdure.ops.inspect.views import Failure, failure_line, shown
 from perdure_actors.client.masked_texts import masked_so_far
 from perdure_actors.client.texts import Piece, text_of
 from perdure_actors.model.status import NANO, Phase, Status
@@ -16,6 +17,9 @@ from perdure_streams.protocol.constants import ANSWER_CHANGED
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.protocol.ids import split_address
 from perdure_streams.vault import Vault
+
+# Of each attempt. A run's own traceback is given whole.
+SPAN_TRACEBACK_CHARS = 3000
 
 
 @dataclass(slots=True)
@@ -31,7 +35,7 @@ class Span:
     start: int
     #: None while it lasts.
     end: int | None
-    #: ok, failed, retried, open, or dropped if the run went on without it.
+    #: ok, failed, retried, cancelled, denied, open, or dropped if the run went on without it.
     state: str = "ok"
     #: One line about it, such as a call's arguments.
     detail: str = ""
@@ -43,6 +47,9 @@ class Span:
     run: str | None = None
     tokens: int = 0
     cost: float = 0.0
+    failure: Failure | None = None
+    #: Of a wait for approval, the id of the request.
+    request: str | None = None
     awaits_signal: ClassVar[bool] = False
 
 
@@ -82,7 +89,7 @@ class Fold:
             self._drop_open(now)
         elif status.phase is not Phase.QUEUED and "queue" in self._open:
             self._close("queue", self._open["queue"].start)
-        # Giving up a timer or a signal leaves no entry, but the status names all of a few waits.
+        # Giving up a timer or a result leaves no entry, but the status names all of a few waits.
         if status.phase is Phase.WAITING:
             for key, span in list(self._open.items()):
                 if key in self._awaited and rules_out(status.waiting_for, self._awaited[key]):
@@ -96,13 +103,16 @@ class Fold:
         if span.seq in self._payloads:
             if span.state in ("failed", "retried"):
                 span.value, span.error = None, failure_line(self._vault, self._payloads[span.seq])
+                if span.kind != "end":
+                    payload = self._payloads[span.seq]
+                    span.failure = Failure.of(self._vault, payload, SPAN_TRACEBACK_CHARS)
             else:
                 span.value = shown(self._vault, self._payloads[span.seq])
         elif span.seq in self._chunks:
             # Personal data may straddle two chunks, so they are masked as one text.
             pieces = [Piece.of(c, text_of(c, self._vault)) for c in self._chunks[span.seq]]
             sanitizer = self._vault.sanitizer
-            span.value = sanitizer.text(masked_so_far(pieces, sanitizer.stream()))
+            span.value = sanitizer.newest(masked_so_far(pieces, sanitizer.stream()))
         return span
 
     def _point(
@@ -178,8 +188,8 @@ class Fold:
         self._drop_open(entry.time)
         span = self._point(entry, "end", entry.name)
         self.result = entry.payload if entry.name == "done" else b""
+        span.state = "ok" if entry.name == "done" else entry.name
         if entry.name == "failed":
-            span.state = "failed"
             self._keep(span, entry)
 
     # Steps. One that is under way has an entry only if it reports something or is at most once.
@@ -232,11 +242,14 @@ class Fold:
             service, key = split_address(subject)
             name = service.removeprefix("perdure.").removesuffix("s").lower()
             # A lock's or limit's key is its name. An approval's is only where it is filed.
-            self._begin(entry.key, entry, "wait", name, "" if name == "approval" else key)
+            span = self._begin(entry.key, entry, "wait", name, "" if name == "approval" else key)
+            if name == "approval":
+                span.request = self._vault.show_arguments(entry.shown)
         elif verb == verbs.ORDER and verbs.SIDE in entry.key:
             self._begin(entry.key, entry, "wait", "project", subject)
         elif verb == verbs.WATCH:
             self._begin(entry.key, entry, "call", "result of", subject).run = subject
+            self._awaited[entry.key] = f"the run {subject}"
         elif verb == verbs.CALL and entry.name:
             self._begin(entry.key, entry, "call", entry.name).run = subject
         elif verb in (verbs.SEND, verbs.TELL, verbs.SIGNAL) and entry.name:
@@ -247,10 +260,16 @@ class Fold:
         if entry.name == ANSWER_CHANGED:
             self._close(entry.key, entry.time)
             return
-        span = self._close(entry.key, entry.time, "ok" if entry.name == "done" else "failed")
-        if span is not None and entry.name in ("done", "failed"):
+        state = {"done": "ok", "ok": "ok", "cancelled": "cancelled"}.get(entry.name, "failed")
+        if (span := self._close(entry.key, entry.time, state)) is None:
+            return
+        if span.request and entry.name == "done":
+            decision = self._vault.open(entry.payload)
+            span.state = decisions.state_of(decision)
+            span.detail = decisions.in_words(span.request, decision, self._vault.sanitizer)
+        elif entry.name in ("done", "failed"):
             self._keep(span, entry)
-        elif span is not None:
+        elif state == "failed":
             span.error = entry.name
 
     def _on_timer(self, entry: kinds.Timer) -> None:
@@ -267,10 +286,15 @@ class Fold:
             self._close(hold, entry.time, "dropped")
         elif entry.value == "wait":
             self._wait_for_signal(entry)
+        elif entry.value == "left":
+            key = entry.key.rpartition(verbs.SIDE)[0]
+            if (span := self._close(key, entry.time, "dropped")) is not None:
+                span.detail = "a signal, which did not come"
+                self._waiting[span.name].remove(key)
 
     def _wait_for_signal(self, entry: Entry) -> None:
         waiting, fired = self._waiting.setdefault(entry.name, deque()), self._fired
-        # To wait again after a timer is to have timed out.
+        # Format 1 has no record of giving up, but to wait again after a timer is to have timed out.
         while waiting and fired and self._open.get(waiting[0], fired).seq <= fired.seq:
             self._close(waiting.popleft(), fired.time, "dropped")
         self._begin(entry.key, entry, "wait", entry.name, "a signal", SignalWait)

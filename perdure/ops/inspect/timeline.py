@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from perdure.ops.inspect.spans import Fold, Span
-from perdure.ops.inspect.views import sanitized, shown
+from perdure.ops.inspect.views import Failure, sanitized, shown
 from perdure_actors.client.queries import full_status
 from perdure_actors.model.messages import refusal
+from perdure_actors.model.options import Budget
 from perdure_actors.model.status import Status
 from perdure_streams.errors import InvalidArguments
 from perdure_streams.store.operations import reading
@@ -25,7 +26,7 @@ MOST_BYTES = 32 * 2**20
 
 @dataclass
 class BudgetLimits:
-    """A budget that a run is under: its own, or that of the ancestor `run`."""
+    """A budget that a run is under, with its top-ups: its own, or that of the ancestor `run`."""
 
     run: str
     tokens: int | None
@@ -47,6 +48,7 @@ class Timeline:
     end: int
     arguments: Any = None
     result: Any = None
+    failure: Failure | None = None
     #: The outermost first.
     budgets: list[BudgetLimits] = field(default_factory=list)
     #: If some of the run was left out, the event after which it begins. Pass it as `after`.
@@ -79,10 +81,20 @@ async def timeline(
         del spans[head : len(spans) - (most - head)]
     found.spans = sorted(map(fold.described, spans), key=lambda span: (span.start, span.seq))
     found.more_after = min(cuts, default=None)
-    found.budgets = [BudgetLimits(*budget) for budget in fold.options.get("budgets", ())]
+    found.budgets = [await _raised(store, *budget) for budget in fold.options.get("budgets", ())]
+    found.failure = Failure.of(store.vault, record.failure) if record.failure else None
     found.arguments = shown(store.vault, fold.arguments)
     found.result = shown(store.vault, fold.result) if status.phase.finished else None
     return found
+
+
+async def _raised(
+    store: Store, run_id: str, tokens: int | None, cost: float | None
+) -> BudgetLimits:
+    budget = Budget(tokens, cost)
+    if owner := await reading.run_record(store, run_id):
+        budget = budget.raised(owner.extra_tokens, owner.extra_cost)
+    return BudgetLimits(run_id, budget.tokens, budget.cost)
 
 
 def _windows(record: RunRecord, after: int | None) -> list[tuple[int, int, int]]:

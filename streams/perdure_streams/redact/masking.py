@@ -1,4 +1,4 @@
-"""The sanitizer's two walks over a value, each of which makes a masked copy."""
+"""The sanitizer's walks over a value, each of which makes a masked copy."""
 
 import sys
 from typing import Any
@@ -91,19 +91,21 @@ class Copy:
         return out
 
     def sequence(self, value: Any, depth: int) -> Any:
-        name = value[0] if len(value) == 2 and isinstance(value, list | tuple) else None
-        if type(name) is dict:  # a described dict is a list of pairs, and its keys may be enums
-            name = name.get(Mark.VALUE)
+        name = _name_in(value) if len(value) == 2 and isinstance(value, list | tuple) else None
         if _is_name(name):
             out = [self.copy(value[0], depth), self.under(name, value[1], depth)]
         else:
-            out = []
-            for item in value:
-                if self.is_full():
-                    out.append(f"… {len(value) - len(out)} more")
-                    break
-                out.append(self.copy(item, depth))
+            out = self.items(value, depth)
         return next(kind for kind in _SEQUENCES if isinstance(value, kind))(out)
+
+    def items(self, value: Any, depth: int) -> list[Any]:
+        out: list[Any] = []
+        for item in value:
+            if self.is_full():
+                out.append(f"… {len(value) - len(out)} more")
+                break
+            out.append(self.copy(item, depth))
+        return out
 
 
 class View(Copy):
@@ -155,6 +157,34 @@ class View(Copy):
         return data, end
 
 
+class NewestView(View):
+    """A view of what grows at its end: it keeps the last items, and both ends of a long text."""
+
+    def __init__(self, scanner: Scanner, room: int, chars: int) -> None:
+        super().__init__(scanner, room)
+        self.chars = chars
+
+    def string(self, value: str | bytes, depth: int) -> Any:
+        room = min(string_room(self.room, depth), self.chars)
+        if isinstance(value, bytes):
+            return super().string(value, depth)
+        # All of it is scanned, since a secret may begin long before the part that is shown.
+        data = encode(value)
+        text = decode(masked(data, self.scanner.find(data, True), 0, len(data)))
+        if len(text) > room:
+            text = f"{text[: room // 4]}{cut_mark(value, len(value))} ...{text[-room * 3 // 4 :]}"
+        self.room -= max(len(text), len(value) // 1000)
+        return text
+
+    def mapping(self, value: dict[Any, Any], depth: int) -> dict[Any, Any]:
+        return dict(reversed(super().mapping(dict(reversed(value.items())), depth).items()))
+
+    def sequence(self, value: Any, depth: int) -> Any:
+        if not isinstance(value, list | tuple) or (len(value) == 2 and _is_name(_name_in(value))):
+            return super().sequence(value, depth)
+        return self.items(value[::-1], depth)[::-1]
+
+
 def string_room(room: int, depth: int) -> int:
     """Inside a container, a string leaves some room for the items that follow."""
     return max(room * 2 // 3 if depth else room, 40)
@@ -178,6 +208,11 @@ def _could_be_private(value: Any) -> bool:
     if isinstance(value, int):
         return abs(value) >= 128
     return not isinstance(value, float) and bool(value)
+
+
+def _name_in(pair: Any) -> Any:
+    """A described dict is a list of pairs, and its keys may be enums."""
+    return pair[0].get(Mark.VALUE) if type(pair[0]) is dict else pair[0]
 
 
 def _is_name(value: Any) -> bool:

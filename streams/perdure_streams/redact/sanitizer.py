@@ -7,7 +7,7 @@ from typing import Any
 from perdure_streams.codec.packing import unpack
 from perdure_streams.errors import ConfigError
 from perdure_streams.redact.excerpts import ExcerptView
-from perdure_streams.redact.masking import Copy, View
+from perdure_streams.redact.masking import STRING_CHARS, Copy, NewestView, View
 from perdure_streams.redact.scanner import Scanner
 from perdure_streams.redact.streaming import StreamMasker
 
@@ -36,6 +36,10 @@ class Sanitizer:
     def view(self, plain: Any) -> Any:
         """The value with everything masked, and short however large it is."""
         return View(self._scanner, VIEW_BYTES).copy(plain)
+
+    def newest(self, plain: Any, chars: int = STRING_CHARS) -> Any:
+        """A view that keeps the end of what is long, and so many characters of each text."""
+        return NewestView(self._scanner, max(VIEW_BYTES, chars), chars).copy(plain)
 
     def mask_secrets(self, plain: Any) -> Any:
         """The value in full, with only its secrets masked."""

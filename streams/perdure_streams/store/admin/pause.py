@@ -74,7 +74,7 @@ class Exclusive(Store):
             self._doubt = "the server lost data"
 
     async def live_workers(self) -> int:
-        return len(await fleet.live_workers(self))
+        return len(await fleet.live_workers(self, test="leased"))
 
     async def pause(self, partitions: Iterable[int]) -> bool:
         """Returns whether an import was left unfinished. Waits if another process has the app."""

@@ -18,6 +18,8 @@ end
 
 function reads.project(at) return call('GET', P .. KEY_PROJECT .. ARGV[at]) or '' end
 
+function reads.project_names() return call('HKEYS', P .. 'projects') end
+
 function later.spread_settings(name, project)
   local settings = project.weight and pack({weight = project.weight, concurrency = project.concurrency}) or ''
   for partition = 0, PARTITIONS - 1 do post({'settings', partition, '', name, settings}) end

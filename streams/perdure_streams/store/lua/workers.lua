@@ -110,4 +110,6 @@ function reads.goodbye(at, stop)
   return ''
 end
 
+function reads.connected(at) return call('SPUBLISH', P .. CHANNEL_PROCESS .. ARGV[at], '') end
+
 function reads.workers() return call('HGETALL', P .. 'workers') end

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgpack
 
@@ -11,6 +11,8 @@ from perdure_streams.store.store import Store
 
 # Long enough for every live worker to beat.
 SECOND_LOOK_SECONDS = 0.3
+#: A worker that has not beaten for so many milliseconds is in trouble. beat.lua's grace is over.
+SILENT_MS = 2000
 
 
 class Lease(NamedTuple):
@@ -108,8 +110,9 @@ async def workers(store: Store, patient: bool = False) -> dict[str, dict[str, An
     """The listed workers by name: what each says of itself, its lease, and its last beat.
 
     One that is lost with its helper process is struck off by the living, so the last of those stay
-    listed. A worker is `live` until it has been `silent` for its lease, since until then it may
-    still be running steps. A beat in the future dates from before the server's clock went back.
+    listed. A worker is `leased` until it has been `silent` for its lease, since until then it may
+    still be running steps. It is `live` unless the living would strike it off: it is leased, and is
+    either beating or connected. A beat in the future is from before the clock went back.
     """
     flat = await store.request(0, "workers", patient=patient)
     found, now = {}, store.batcher(0).time
@@ -117,17 +120,24 @@ async def workers(store: Store, patient: bool = False) -> dict[str, dict[str, An
         beat, lease, description = value.split(b" ", 2)
         silent = abs(now - int(beat))
         times = {"beat": int(beat), "lease": int(lease), "silent": silent}
-        found[name.decode()] = json.loads(description) | times | {"live": silent <= int(lease)}
+        found[name.decode()] = json.loads(description) | times | {"leased": silent <= int(lease)}
+    for name, about in found.items():
+        about["live"] = about["leased"] and (
+            about["silent"] < SILENT_MS
+            or bool(await store.request(0, "connected", name, patient=patient))
+        )
     return found
 
 
-async def live_workers(store: Store, patient: bool = False) -> dict[str, dict[str, Any]]:
+async def live_workers(
+    store: Store, patient: bool = False, test: Literal["live", "leased"] = "live"
+) -> dict[str, dict[str, Any]]:
     found = await workers(store, patient)
-    if not all(about["live"] for about in found.values()):
+    if not all(about[test] for about in found.values()):
         # When the server's clock has just jumped, every worker seems silent until its next beat.
         await asyncio.sleep(SECOND_LOOK_SECONDS)
         found = await workers(store, patient)
-    return {name: about for name, about in found.items() if about["live"]}
+    return {name: about for name, about in found.items() if about[test]}
 
 
 async def evict(store: Store, partition: int, worker: str, crashed: bool) -> int:

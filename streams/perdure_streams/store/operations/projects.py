@@ -1,4 +1,4 @@
-"""The typed stub of the operation that reads a project's record."""
+"""The typed stubs of the operations that read projects' records."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -54,3 +54,8 @@ async def project_record(store: Store, name: str, patient: bool = False) -> Proj
         return UNSET
     stored = unpack_record(packed)
     return ProjectRecord(**{name: stored[name] for name in stored.keys() & ProjectRecord.__slots__})
+
+
+async def project_names(store: Store) -> list[str]:
+    """Those that have been given settings."""
+    return [name.decode() for name in await store.request(0, "project_names")]
