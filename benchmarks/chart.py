@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from html import escape
 from statistics import median
 
+from benchmarks.catalog import Workload
 from benchmarks.results import LABELS, Results, number
-from benchmarks.workloads import Workload
 
 COLOURS = {"perdure": "#0b7a75", "restate": "#9aa5b1", "dbos": "#cbd2d9"}
 PANEL_WIDTH, PANEL_HEIGHT, BAR_START, BAR_LENGTH = 440, 112, 70, 290

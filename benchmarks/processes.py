@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(sys.executable).parent
 HOST = "127.0.0.1"
@@ -43,6 +45,15 @@ async def until(holds: Callable[[], Awaitable[object]], what: str, every: float 
                 await asyncio.sleep(every)
     except TimeoutError:
         raise BenchmarkError(f"waited a minute for {what}") from None
+
+
+def cpu_seconds(pid: int) -> float:
+    """User and system time of a process and its children, both living and ended."""
+    parent, total = psutil.Process(pid), 0.0
+    for process in (parent, *parent.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 class Process:

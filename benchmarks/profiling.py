@@ -11,16 +11,15 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.processes import SCRIPTS, Process
+from benchmarks.processes import SCRIPTS, Process, cpu_seconds
 from benchmarks.systems.perdure import Perdure
 
 
 def _cpu_seconds(pid: int) -> float:
     try:
-        times = psutil.Process(pid).cpu_times()
+        return cpu_seconds(pid) if pid != os.getpid() else time.process_time()
     except psutil.NoSuchProcess:  # some workloads end their worker
         return float("nan")
-    return times.user + times.system
 
 
 def _commands_table(stats: dict[str, dict[str, float]]) -> Table:

@@ -3,17 +3,19 @@
 import platform
 import re
 from pathlib import Path
+from statistics import mode
 
 import psutil
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.catalog import MAIN_BLOCK, Workload
 from benchmarks.chart import chart
 from benchmarks.page import PAGE, store
 from benchmarks.results import LABELS, Results, with_spread
-from benchmarks.workloads import Workload
 
 METHODS = {
+    "W2s": "each step sleeps for 1 ms, so it gives way to the event loop as one with I/O does.",
     "W6a": "Restate retries after its default interval, which can be set lower.",
     "W6b": "from the signal to the result, on a fresh worker. DBOS replays while it starts, so "
     "its run is cancelled first and timed from its resumption.",
@@ -34,28 +36,41 @@ def _hardware() -> str:
 
 
 def _target(results: Results, workload: Workload) -> str:
-    goal = f"≤ {workload.at_most:.3g}" if workload.at_most else f"≥ {workload.times_restate}x"
+    if workload.at_most:
+        goal = f"≤ {workload.at_most:,g}"
+    elif workload.at_least:
+        goal = f"≥ {workload.at_least:,g}"
+    else:
+        goal = f"≥ {workload.times_peer}x" if workload.times_peer else ""
     return goal + {True: ", met", False: ", missed", None: ""}[results.meets_target(workload)]
 
 
 def _rows(results: Results) -> list[list[str]]:
-    rows = [["", "Workload", *map(LABELS.__getitem__, results.systems), "Times Restate", "Target"]]
+    labels = map(LABELS.__getitem__, results.systems)
+    rows = [["", "Workload", *labels, "Times the better peer", "Target"]]
     for workload in results.workloads:
         columns = [results.of(workload, system) for system in results.systems]
         figures = map(with_spread, [*columns, results.ratios(workload)])
         title = f"{workload.title}, {workload.unit}"
         rows.append([workload.name, title, *figures, _target(results, workload)])
+        for detail in results.details[workload.name]:
+            columns = [results.of(workload, system, detail) for system in results.systems]
+            rows.append(["", detail, *map(with_spread, columns), "", ""])
     return rows
 
 
 def _notes(results: Results) -> list[str]:
     floor = "; ".join(f"{name} {with_spread(values)}" for name, values in results.floor.items())
+    usual = mode(map(results.rounds_of, results.workloads))
+    others = [
+        f", and {n} of {w.name}" for w in results.workloads if (n := results.rounds_of(w)) != usual
+    ]
     return [
-        f"Median (lowest to highest) of interleaved rounds: {results.rounds}. Ratios are taken "
-        "within a round, and above 1 perdure is better. A dash means not measured.",
+        f"Median (lowest to highest) of interleaved rounds: {usual}{''.join(others)}. Ratios are "
+        "taken within a round, and above 1 perdure is better. A dash means not measured.",
         *([f"Floor, p50 ms: {floor}."] if floor else []),
         *(f"{w.name}: {METHODS[w.name]}" for w in results.workloads if w.name in METHODS),
-        f"Versions: {'; '.join(results.versions.values())}.",
+        f"Versions: {'; '.join(results.versions[name] for name in results.systems)}.",
         f"Hardware: {_hardware()}.",
     ]
 
@@ -69,14 +84,17 @@ def show(results: Results, console: Console) -> None:
 
 
 def write(results: Results) -> None:
-    """Update the page, and draw the chart beside it."""
-    header, *rows = _rows(results)
-    picture = PAGE.with_suffix(".svg")
-    lines = [
-        f"![Each workload's median on each system]({picture.name})\n",
-        *(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)),
-        "",
-        *(f"- {note}" for note in _notes(results)),
-    ]
-    store("benchmarks", "\n".join(lines))
-    picture.write_text(chart(results))
+    """Replace each table of the page that has a workload that was run, and the first's chart."""
+    for block in dict.fromkeys(workload.block for workload in results.workloads):
+        part = results.part(block)
+        header, *rows = _rows(part)
+        lines = [
+            *(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)),
+            "",
+            *(f"- {note}" for note in _notes(part)),
+        ]
+        if block == MAIN_BLOCK:
+            picture = PAGE.with_suffix(".svg")
+            picture.write_text(chart(part))
+            lines.insert(0, f"![Each workload's median on each system]({picture.name})\n")
+        store(block, "\n".join(lines))

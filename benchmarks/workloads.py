@@ -25,10 +25,21 @@ class Size:
 
     seconds: float
     steps: int
+    tokens: int
+    """In each streamed answer."""
+    pairs: int
+    """Of a bare and a durable agent's runs."""
+    hold: float
+    """For how many seconds W11 goes on."""
+    agents: int | None = None
+    """How many stream at once, in place of each workload's own choice."""
 
 
-FULL = Size(seconds=2.0, steps=1000)
-QUICK = Size(seconds=0.5, steps=300)
+FULL = Size(seconds=2.0, steps=1000, tokens=200, pairs=11, hold=600)
+QUICK = Size(seconds=0.5, steps=300, tokens=100, pairs=5, hold=30)
+
+Figures = dict[str, float]
+"""Several figures from one run. A key is a workload's name, or the title of a detail."""
 
 
 def expect(what: str, got: object, wanted: object) -> None:
@@ -41,14 +52,14 @@ async def _tally(system: System, name: str) -> int:
 
 
 @asynccontextmanager
-async def _executing(system: System, steps: Callable[[], int]) -> AsyncIterator[None]:
+async def executing(system: System, steps: Callable[[], int]) -> AsyncIterator[None]:
     """Check how many step bodies the worker runs during the block."""
     before = await _tally(system, "steps")
     yield
     expect("step bodies executed", await _tally(system, "steps") - before, steps())
 
 
-async def _timed(call: Awaitable[object], wanted: object) -> float:
+async def timed(call: Awaitable[object], wanted: object) -> float:
     start = time.perf_counter()
     got = await call
     elapsed = time.perf_counter() - start
@@ -56,8 +67,8 @@ async def _timed(call: Awaitable[object], wanted: object) -> float:
     return elapsed
 
 
-async def _sequence(system: System, steps: int) -> float:
-    return await _timed(system.task("sequence", steps=steps), steps * RESULT_CHARS)
+async def _sequence(system: System, steps: int, task: str = "sequence") -> float:
+    return await timed(system.task(task, steps=steps), steps * RESULT_CHARS)
 
 
 async def keep_busy(call: Callable[[], Awaitable[None]], callers: int, seconds: float) -> float:
@@ -86,15 +97,15 @@ async def repeat(count: int, call: Callable[[int], Awaitable[object]]) -> None:
 
 
 async def _sequences(
-    system: System, steps: int, callers: int, seconds: float
+    system: System, steps: int, callers: int, seconds: float, task: str = "sequence"
 ) -> tuple[float, float]:
     """Runs a second, and the median time of one."""
     times: list[float] = []
 
     async def call() -> None:
-        times.append(await _sequence(system, steps))
+        times.append(await _sequence(system, steps, task))
 
-    async with _executing(system, lambda: len(times) * steps):
+    async with executing(system, lambda: len(times) * steps):
         elapsed = await keep_busy(call, callers, seconds)
     return len(times) / elapsed, median(times)
 
@@ -120,8 +131,8 @@ async def _counters(
 
 
 async def _chat(system: System, key: str, turns: int) -> list[float]:
-    async with _executing(system, lambda: turns):
-        return [await _timed(system.turn(key, prose(n)), 2 * (n + 1)) for n in range(turns)]
+    async with executing(system, lambda: turns):
+        return [await timed(system.turn(key, prose(n)), 2 * (n + 1)) for n in range(turns)]
 
 
 async def warm_up(system: System) -> None:
@@ -130,12 +141,17 @@ async def warm_up(system: System) -> None:
 
 
 async def step_latency(system: System, size: Size) -> float:
-    async with _executing(system, lambda: size.steps):
+    async with executing(system, lambda: size.steps):
         return await _sequence(system, size.steps) / size.steps * 1000
 
 
 async def step_throughput(system: System, size: Size) -> float:
     rate, _ = await _sequences(system, 10, IN_FLIGHT, size.seconds)
+    return rate * 10
+
+
+async def suspending_throughput(system: System, size: Size) -> float:
+    rate, _ = await _sequences(system, 10, IN_FLIGHT, size.seconds, "suspending")
     return rate * 10
 
 
@@ -155,8 +171,8 @@ async def actor_throughput(system: System, size: Size) -> float:
 
 
 async def fan_out(system: System, size: Size) -> float:
-    async with _executing(system, lambda: 500):
-        return await _timed(system.task("fan_out", children=500), 500 * RESULT_CHARS)
+    async with executing(system, lambda: 500):
+        return await timed(system.task("fan_out", children=500), 500 * RESULT_CHARS)
 
 
 async def takeover(system: System, size: Size) -> float:
@@ -193,8 +209,8 @@ async def replay(system: System, size: Size) -> float:
     await system.start_worker()
     await warm_up(system)
     expect("replays before the signal", await _tally(system, "entries"), 0)
-    async with _executing(system, lambda: 0):
-        return await _timed(system.wake_waiter("waiter"), 1000 * RESULT_CHARS) * 1000
+    async with executing(system, lambda: 0):
+        return await timed(system.wake_waiter("waiter"), 1000 * RESULT_CHARS) * 1000
 
 
 async def chat_storage(system: System, size: Size) -> float:
@@ -207,50 +223,3 @@ async def chat_storage(system: System, size: Size) -> float:
 async def chat_slowdown(system: System, size: Size) -> float:
     times = await _chat(system, "long", 2000)
     return median(times[-100:]) / median(times[:100])
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    title: str
-    unit: str
-    drive: Callable[[System, Size], Awaitable[float]]
-    systems: tuple[str, ...]
-    times_restate: float | None = None
-    """The target, as a multiple of Restate's speed."""
-    at_most: float | None = None
-    """The target, in the workload's own unit."""
-
-    def advantage(self, ours: float, theirs: float) -> float:
-        """How many times better the first figure is."""
-        return ours / theirs if self.unit.endswith("/s") else theirs / ours
-
-
-ALL = ("perdure", "restate", "dbos")
-PAIR = ("perdure", "restate")
-WORKLOADS = (
-    Workload("W1", "One run of sequential steps", "ms a step", step_latency, ALL, 3),
-    Workload("W2", "Runs of 10 steps, 200 in flight", "steps/s", step_throughput, ALL, 5),
-    Workload("W3a", "Start a one-step task and await it", "p50 ms", task_round_trip, ALL, 3),
-    Workload("W3b", "Call one counter actor", "p50 ms", actor_round_trip, PAIR, 5),
-    Workload("W4", "100 counter actors, 200 in flight", "calls/s", actor_throughput, PAIR, 10),
-    Workload("W5", "A parent gathers 500 one-step children", "s", fan_out, ALL, 4),
-    Workload("W6a", "SIGKILL a worker: another carries on", "s", takeover, PAIR, at_most=0.75),
-    Workload("W6b", "Load and replay 1,000 steps", "ms", replay, ALL, 3),
-    Workload(
-        "W7",
-        f"Stored for a {CHAT_BYTES / 1000:.0f} KB chat kept as actor state",
-        "MB",
-        chat_storage,
-        PAIR,
-        at_most=5 * CHAT_BYTES / 1e6,
-    ),
-    Workload(
-        "W8",
-        "A 2,000-turn chat: last turns over first",
-        "ratio",
-        chat_slowdown,
-        ("perdure",),
-        at_most=3,
-    ),
-)

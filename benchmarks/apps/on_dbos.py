@@ -6,12 +6,25 @@ import sys
 import uvloop
 from dbos import DBOS
 
-from benchmarks.apps import work
+from benchmarks.apps import tokens, work
 
 NAME = "bench"
 POOL = 20
+STREAM = "answer"
+# Each write to a stream is a transaction, so the program gathers as many tokens for one as W9c's
+# limit on delay allows.
+GATHER_SECONDS = 0.1
 
 produce = DBOS.step()(work.produce)
+fetch = DBOS.step()(work.fetch)
+
+if work.WORKLOAD == "W10":
+    from pydantic_ai.durable_exec.dbos import DBOSDurability
+
+    from benchmarks.apps.agent import new_agent
+
+    # This adapter leaves it to the program to make steps of its tools.
+    agent = new_agent(DBOSDurability(), wrap_tool=DBOS.step())
 
 
 @DBOS.workflow(name="tally")
@@ -26,6 +39,45 @@ async def _produce_all(steps: int) -> int:
 @DBOS.workflow(name="sequence")
 async def sequence(steps: int) -> int:
     return await _produce_all(steps)
+
+
+@DBOS.workflow(name="suspending")
+async def suspending(steps: int) -> int:
+    return sum([len(await fetch(index)) for index in range(steps)])
+
+
+@DBOS.step()
+async def relay(seed: int, count: int) -> str:
+    parts: list[str] = []
+    arrived = asyncio.Event()
+
+    async def write() -> None:
+        written = 0
+        while written < count:
+            await arrived.wait()
+            arrived.clear()
+            text, written = "".join(parts[written:]), len(parts)
+            pause = asyncio.sleep(GATHER_SECONDS if written < count else 0)
+            await asyncio.gather(DBOS.write_stream_async(STREAM, text), pause)
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(write())
+        async for token in tokens.receive(seed, count):
+            parts.append(token)
+            arrived.set()
+    return "".join(parts)
+
+
+@DBOS.workflow(name="streamed")
+async def streamed(seed: int, count: int) -> int:
+    text = await relay(seed, count)
+    await DBOS.close_stream_async(STREAM)
+    return len(text)
+
+
+@DBOS.workflow(name="research")
+async def research(question: str) -> str:
+    return (await agent.run(question)).output
 
 
 @DBOS.workflow(name="fan_out")

@@ -4,12 +4,20 @@ import asyncio
 
 from pydantic import BaseModel
 
-from benchmarks.apps import work
-from perdure import Actor, App, handler, step, wait_signal
+from benchmarks.apps import tokens, work
+from perdure import Actor, App, current_step, handler, step, wait_signal
 
-app = App("bench")
+# Only W11 has a history store, without which `hot` means nothing.
+app = App("bench", hot=10)
+
+if work.WORKLOAD == "W10":
+    from benchmarks.apps.agent import new_agent
+    from perdure.pydantic_ai import Durability
+
+    agent = new_agent(Durability())
 
 produce = step(work.produce)
+fetch = step(work.fetch)
 answer = step(work.answer)
 leave_trace = step(work.leave_trace)
 
@@ -31,6 +39,30 @@ async def _produce_all(steps: int) -> int:
 @app.task
 async def sequence(steps: int) -> int:
     return await _produce_all(steps)
+
+
+@app.task
+async def suspending(steps: int) -> int:
+    return sum([len(await fetch(index)) for index in range(steps)])
+
+
+@step
+async def relay(seed: int, count: int) -> str:
+    parts = []
+    async for token in tokens.receive(seed, count):
+        parts.append(token)
+        current_step().stream(token)
+    return "".join(parts)
+
+
+@app.task
+async def streamed(seed: int, count: int) -> int:
+    return len(await relay(seed, count))
+
+
+@app.task
+async def research(question: str) -> str:
+    return (await agent.run(question)).output
 
 
 @app.task

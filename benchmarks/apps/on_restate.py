@@ -13,6 +13,13 @@ chat = restate.VirtualObject("chat")
 # The default would hold a waiting run in the worker for a minute.
 waiter = restate.Workflow("waiter", inactivity_timeout=timedelta(milliseconds=500))
 
+if work.WORKLOAD == "W10":
+    from restate.ext.pydantic import RestateAgent
+
+    from benchmarks.apps.agent import new_agent
+
+    agent = RestateAgent(new_agent(), auto_wrap_tools=True)
+
 
 @tasks.handler()
 async def tally(ctx: restate.Context, _: int) -> dict[str, int]:
@@ -29,6 +36,19 @@ async def _produce_all(ctx: restate.Context, steps: int) -> int:
 @tasks.handler()
 async def sequence(ctx: restate.Context, steps: int) -> int:
     return await _produce_all(ctx, steps)
+
+
+@tasks.handler()
+async def suspending(ctx: restate.Context, steps: int) -> int:
+    chars = 0
+    for index in range(steps):
+        chars += len(await ctx.run_typed("fetch", work.fetch, index=index))
+    return chars
+
+
+@tasks.handler()
+async def research(ctx: restate.Context, question: str) -> str:
+    return (await agent.run(question)).output
 
 
 @tasks.handler()

@@ -12,6 +12,9 @@ _PROSE = " ".join(" ".join(topics.values()).split())
 MESSAGE_CHARS = 1025
 RESULT_CHARS = 200
 
+WORKLOAD = os.environ.get("BENCH_WORKLOAD", "")
+"""The workload that this worker was started for."""
+
 tally: Counter[str] = Counter()
 """What this process has executed: step bodies, and entries into the waiting run."""
 
@@ -22,6 +25,13 @@ def prose(seed: int, chars: int = MESSAGE_CHARS) -> str:
 
 
 async def produce(index: int) -> str:
+    tally["steps"] += 1
+    return prose(index, RESULT_CHARS)
+
+
+async def fetch(index: int) -> str:
+    """The same after a wait on the event loop, as in every step that does I/O."""
+    await asyncio.sleep(0.001)
     tally["steps"] += 1
     return prose(index, RESULT_CHARS)
 

@@ -5,23 +5,24 @@ import pwd
 import shutil
 import signal
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import psycopg
 from dbos import DBOSClient
 
 from benchmarks import tools
-from benchmarks.apps.on_dbos import NAME, POOL
+from benchmarks.apps.on_dbos import NAME, POOL, STREAM
 from benchmarks.processes import HOST, Process, free_ports, output_of
 from benchmarks.systems.base import System
 
 QUEUE = "bench"
 POLLING = 0.005
-# With 200 runs in flight, faster polling crowds out the work.
-CROWDED_POLLING = {"W2": 0.1}
+# With many runs in flight, faster polling crowds out the work.
+CROWDED_POLLING = dict.fromkeys(("W2", "W2s", "W9a", "W9b", "W9c"), 0.1)
 
 
 def _unprivileged(folder: Path) -> dict[str, Any]:
@@ -35,6 +36,7 @@ def _unprivileged(folder: Path) -> dict[str, Any]:
 
 class Dbos(System):
     ready_line = "worker ready"
+    streaming_agents = 50
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -45,13 +47,17 @@ class Dbos(System):
         # fsync and synchronous_commit are on by default.
         command = (programs / "postgres", "-D", data, "-h", HOST, "-p", str(port), "-k", "")
         server = Process(self.folder / "postgres.log", *command, **options)
+        self.server_pid = server.pid
         self._url = f"postgresql://bench@{HOST}:{port}/postgres"
         try:
             await server.prints("ready to accept connections")
             async with super().working("creating the tables"):
                 pass
             self._client = DBOSClient(
-                system_database_url=self._url, system_database_pool_size=POOL, application_name=NAME
+                system_database_url=self._url,
+                system_database_pool_size=POOL,
+                application_name=NAME,
+                use_listen_notify=True,
             )
             try:
                 yield
@@ -94,3 +100,27 @@ class Dbos(System):
         await self._client.send_async(key, True, "go")
         handle = await self._client.resume_workflow_async(key, queue_name=QUEUE)
         return int(await handle.get_result(polling_interval_sec=self._polling))
+
+    async def start_answers(self, agents: int, tokens: int) -> None:
+        self._answers: list[Any] = [
+            await self._client.enqueue_async(
+                {"queue_name": QUEUE, "workflow_name": "streamed"}, seed, tokens
+            )
+            for seed in range(agents)
+        ]
+
+    def read_answer(self, number: int) -> AsyncIterator[str]:
+        return self._client.read_stream_async(self._answers[number].workflow_id, STREAM)
+
+    async def answer_lengths(self) -> list[int]:
+        return [await each.get_result(polling_interval_sec=POLLING) for each in self._answers]
+
+    @asynccontextmanager
+    async def logging(self) -> AsyncIterator[Callable[[], Awaitable[int]]]:
+        async with await psycopg.AsyncConnection.connect(self._url, autocommit=True) as connection:
+
+            async def size() -> int:
+                rows = await connection.execute("SELECT pg_current_wal_lsn() - '0/0'")
+                return int((await rows.fetchall())[0][0])
+
+            yield size

@@ -42,6 +42,7 @@ class Restate(System):
             CONFIG.format(data=data, host=HOST, node=node, ingress=ingress, admin=admin)
         )
         server = Process(self.folder / "restate.log", tools.restate_server(), "-c", config)
+        self.server_pid = server.pid
         try:
             # No limit on connections, all kept alive.
             async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as self._http:
