@@ -40,7 +40,7 @@ def main(
     quick: Annotated[bool, typer.Option("--quick", help="Shorter, rougher runs.")] = False,
     agents: Annotated[int | None, typer.Option(min=1, help="How many stream in W9.")] = None,
     hold: Annotated[
-        float | None, typer.Option(min=1, help="Seconds of W11.", show_default="600")
+        float | None, typer.Option(min=15, help="Seconds of W11.", show_default="600")
     ] = None,
     profile: Annotated[Path | None, typer.Option(help="Folder for perdure's profiles.")] = None,
     write: Annotated[bool, typer.Option("--write", help="Update docs/performance.md.")] = False,

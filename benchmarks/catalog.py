@@ -46,7 +46,12 @@ WORKLOADS = (
     Workload("W1", "One run of sequential steps", "ms a step", core.step_latency, ALL, 3),
     Workload("W2", "Runs of 10 steps, 200 in flight", "steps/s", core.step_throughput, ALL, 5),
     Workload(
-        "W2s", "The same, with steps that suspend", "steps/s", core.suspending_throughput, ALL
+        "W2s",
+        "The same, with steps that suspend",
+        "steps/s",
+        core.suspending_throughput,
+        ALL,
+        rounds=3,
     ),
     Workload("W3a", "Start a one-step task and await it", "p50 ms", core.task_round_trip, ALL, 4),
     Workload("W3b", "Call one counter actor", "p50 ms", core.actor_round_trip, PAIR, 5),
@@ -61,6 +66,7 @@ WORKLOADS = (
         core.chat_storage,
         PAIR,
         at_most=0.8,
+        rounds=3,
     ),
     Workload(
         "W8",
@@ -69,6 +75,7 @@ WORKLOADS = (
         core.chat_slowdown,
         ALONE,
         at_most=3,
+        rounds=3,
     ),
     Workload(
         "W9a",

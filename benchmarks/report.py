@@ -62,11 +62,12 @@ def _rows(results: Results) -> list[list[str]]:
 def _notes(results: Results) -> list[str]:
     floor = "; ".join(f"{name} {with_spread(values)}" for name, values in results.floor.items())
     usual = mode(map(results.rounds_of, results.workloads))
-    others = [
-        f", and {n} of {w.name}" for w in results.workloads if (n := results.rounds_of(w)) != usual
-    ]
+    others = ", ".join(
+        f"{n} of {w.name}" for w in results.workloads if (n := results.rounds_of(w)) != usual
+    )
+    rounds = f"{usual} ({others})" if others else usual
     return [
-        f"Median (lowest to highest) of interleaved rounds: {usual}{''.join(others)}. Ratios are "
+        f"Median (lowest to highest) of interleaved rounds: {rounds}. Ratios are "
         "taken within a round, and above 1 perdure is better. A dash means not measured.",
         *([f"Floor, p50 ms: {floor}."] if floor else []),
         *(f"{w.name}: {METHODS[w.name]}" for w in results.workloads if w.name in METHODS),

@@ -2,11 +2,15 @@
 
 import asyncio
 import os
+import sqlite3
 import time
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from statistics import mean
 from unittest.mock import patch
 
+from benchmarks.processes import BenchmarkError
 from benchmarks.systems.base import System
 from benchmarks.systems.perdure import Perdure
 from benchmarks.workloads import Figures, Size, step_throughput, warm_up
@@ -24,12 +28,12 @@ async def _part(system: Perdure, size: Size) -> tuple[float, float]:
     return load.result(), peak / 1e6
 
 
-async def _with_history(beside: System, size: Size) -> list[tuple[float, float]]:
+async def _with_history(beside: System, size: Size, database: Path) -> list[tuple[float, float]]:
     """On a server of its own, since a history store cannot be taken away again."""
     system = Perdure(beside.folder / "with-history")
     system.folder.mkdir()
     parts, start = [], time.monotonic()
-    with patch.dict(os.environ, PERDURE_HISTORY_URL=f"sqlite:///{system.folder}/history.sqlite"):
+    with patch.dict(os.environ, PERDURE_HISTORY_URL=f"sqlite:///{database}"):
         async with system.serving(), system.working(beside.workload):
             await warm_up(system)
             for _ in range(PARTS):
@@ -43,7 +47,12 @@ async def _with_history(beside: System, size: Size) -> list[tuple[float, float]]
 async def held(system: System, size: Size) -> Figures:
     plain = replace(size, seconds=min(10, size.hold / PARTS))
     before = await step_throughput(system, plain)
-    rates, memory = zip(*await _with_history(system, size), strict=True)
+    database = system.folder / "history.sqlite"
+    rates, memory = zip(*await _with_history(system, size, database), strict=True)
+    with closing(sqlite3.connect(database)) as history:
+        (moved,) = history.execute("SELECT count(*) FROM perdure_runs").fetchone()
+    if not moved:
+        raise BenchmarkError("no run reached the history store: hold the load for longer")
     usual = mean([before, await step_throughput(system, plain)])
     return {
         "W11": mean(rates) / usual,
@@ -51,6 +60,7 @@ async def held(system: System, size: Size) -> Figures:
         "W2 before and after, with no history store, steps/s": usual,
         "With it, steps/s": mean(rates),
         "With it, in the last tenth of the time": rates[-1],
+        "Runs in the history store at the end": moved,
         "Redis's memory at its highest in the first half, MB": max(memory[: PARTS // 2]),
         "In the second half": max(memory[PARTS // 2 :]),
     }

@@ -74,7 +74,7 @@ class Perdure(System):
                 yield event.data
 
     async def answer_lengths(self) -> list[int]:
-        return await asyncio.gather(*(run.result() for run in self._answers))
+        return list(await asyncio.gather(*(run.result() for run in self._answers)))
 
     @asynccontextmanager
     async def logging(self) -> AsyncIterator[Callable[[], Awaitable[int]]]:
@@ -89,4 +89,4 @@ class Perdure(System):
         await self.redis.config_set(setting, 0)
         await until(rewritten, "Redis to finish rewriting its log")
         yield size
-        await self.redis.config_set(setting, usual)
+        await self.redis.config_set(setting, str(usual))
