@@ -62,11 +62,14 @@ if TYPE_CHECKING:
     from starlette.requests import Request
     from starlette.responses import Response
 
+    from perdure.http.api import Authorize, HttpApi
+
 P = ParamSpec("P")
 R = TypeVar("R")
 A = TypeVar("A", bound=Actor)
 
 HOT_SECONDS = 300
+BODY_BYTES = 2**20
 
 
 class _TaskDecorator(Protocol):
@@ -420,6 +423,18 @@ class App:
 
         address, run_id = (None, of.id) if isinstance(of, Run) else (self.address(of, key), "")
         return await respond(self.client.store, request, address, run_id, kinds, results)
+
+    def http_api(
+        self, authorize: "Authorize", expose: Sequence[object] = (), max_body: int = BODY_BYTES
+    ) -> "HttpApi":
+        """An ASGI app through which callers start, follow and steer runs.
+
+        `await authorize(request)` gives a `perdure.http.Caller`, or None to refuse the request.
+        `expose` lists the tasks, handlers and names of signals that a caller may use.
+        """
+        from perdure.http.api import HttpApi
+
+        return HttpApi(self, authorize, expose, max_body)
 
     # Metrics and traces. What exports them is imported on use, for a quick start.
 

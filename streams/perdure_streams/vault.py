@@ -110,6 +110,8 @@ class Vault:
         self.sanitizer = sanitizer
         self._cipher = lru_cache(1024)(partial(_payload_cipher, data_key))
         self._hash = hashlib.blake2b(key=_derive(data_key, b"", b"digest"), digest_size=16)
+        #: Gives a key that serves one purpose, and no other.
+        self.derive_key = partial(_derive, data_key, b"")
         self._salt, self._pools = b"", 0
         self._nonces: list[int] = []
         _vaults.add(self)

@@ -23,6 +23,7 @@ COMMANDS = {
         "demo": ("demo:demo", "Watch agents survive the death of their worker."),
         "dev": ("dev:dev", "Start a server, a worker that reloads on edits, and the console."),
         "worker": ("worker:worker", "Execute an app's runs."),
+        "serve": ("serve:serve", "Serve the HTTP API."),
     },
     "Look": {
         "ls": ("runs:ls", "List runs, newest first."),

@@ -13,6 +13,7 @@ import uvloop
 
 from perdure.app import App
 from perdure.ops.cli.errors import Refused
+from perdure_actors.model.definitions import Definition
 from perdure_streams.codec.exceptions import error_line
 from perdure_streams.errors import ConfigError
 from perdure_streams.redact.sanitizer import Sanitizer
@@ -58,6 +59,13 @@ def load_app(target: str | None) -> App:
         fix = f"Use {' or '.join(apps)}." if apps else f'Add `{attribute} = App("name")` to it.'
         raise ConfigError(f"{place} has no App called {attribute!r}. {fix}")
     return app
+
+
+def named_definition(app: App, name: str) -> Definition:
+    if name not in app.registry.definitions:
+        known = ", ".join(app.registry.definitions) or "none"
+        raise Refused(f"The app {app.name} has no task or handler {name}. It has: {known}.")
+    return app.registry.definitions[name]
 
 
 def _import(place: str) -> Any:

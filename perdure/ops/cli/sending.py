@@ -7,7 +7,7 @@ import typer
 
 from perdure.app import App
 from perdure.ops.cli import options
-from perdure.ops.cli.apps import connected, existing_app, find_app
+from perdure.ops.cli.apps import connected, existing_app, find_app, named_definition
 from perdure.ops.cli.errors import Refused
 from perdure.ops.cli.options import parse_json
 from perdure.ops.cli.output import compact, note_if_stuck, print_json
@@ -68,10 +68,7 @@ def spawn(
 
 
 def named_target(app: App, name: str, key: str | None, given: Options) -> Target:
-    definition = app.registry.definitions.get(name)
-    if definition is None:
-        known = ", ".join(app.registry.definitions) or "none"
-        raise Refused(f"The app {app.name} has no task or handler {name}. It has: {known}.")
+    definition = named_definition(app, name)
     if definition.actor is None:
         if key is not None:
             raise Refused(f"{name} is a task, so it has no key. Leave out --key, or use --id.")

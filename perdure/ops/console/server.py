@@ -2,13 +2,10 @@
 
 import asyncio
 import secrets
-import socket
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from urllib.parse import urlencode
 
-import anyio
-import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.routing import Mount
@@ -18,19 +15,10 @@ from perdure.app import App
 from perdure.ops.console import actions, pages
 from perdure.ops.console.guard import Guard
 from perdure.ops.console.rendering import problem
+from perdure.ops.hosting import TOKEN_CHARS, is_token, listening, serving
 from perdure_streams.errors import ConfigError, PerdureError
 
 PORT = 8642
-TOKEN_CHARS = 16
-
-
-class _Server(uvicorn.Server):
-    """uvicorn's server, as a guest on another program's event loop."""
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals belong to the program that the console is a part of."""
-        yield
 
 
 @asynccontextmanager
@@ -48,7 +36,7 @@ async def running_console(
     """
     if token is None:
         token = secrets.token_urlsafe(24)
-    elif len(token) < TOKEN_CHARS or not (token.isascii() and token.isprintable()):
+    elif not is_token(token):
         raise ConfigError(
             f"The console's token must be {TOKEN_CHARS} or more printable ASCII characters. "
             "Make one with `perdure keygen`, or leave it out to get a random one."
@@ -62,29 +50,10 @@ async def running_console(
         exception_handlers={PerdureError: problem, HTTPException: problem},
     )
     site.state.app = app
-    with _listening(host, port) as listener:
-        address, port = listener.getsockname()[:2]
-        config = uvicorn.Config(
-            Guard(site, token, [host, *allowed_hosts], port),
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            log_level="warning",
-            access_log=False,  # a request's line may hold the token
-            server_header=False,
-            timeout_graceful_shutdown=2,
-        )
-        server = _Server(config)
-        name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, host)
-        name = f"[{name}]" if ":" in name else name
-        async with app:
-            serving = asyncio.create_task(server.serve([listener]))
-            try:
-                yield f"http://{name}:{port}/?{urlencode({'token': token})}"
-            finally:
-                server.should_exit = True
-                with anyio.CancelScope(shield=True):
-                    await serving
+    with listening("The console", host, port) as listener:
+        guard = Guard(site, token, [host, *allowed_hosts], listener.getsockname()[1])
+        async with app, serving(guard, listener, host) as url:
+            yield f"{url}/?{urlencode({'token': token})}"
 
 
 async def serve_console(
@@ -99,16 +68,3 @@ async def serve_console(
         # A token that was chosen is a lasting secret, which must stay out of logs.
         print("Console:", url if token is None else url.partition("?")[0], flush=True)
         await asyncio.Event().wait()
-
-
-def _listening(host: str, port: int) -> socket.socket:
-    if not host:
-        raise ConfigError("The console's host is empty. Give an address, such as 127.0.0.1.")
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    except (OSError, OverflowError) as error:
-        raise ConfigError(
-            f"The console cannot listen on {host}, port {port}: {error}. Choose another port or "
-            "host; port 0 is any that is free."
-        ) from None
