@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, Self, TypeVar, overload
 from zoneinfo import ZoneInfo
 
 from perdure.agents.budgets import Budgets
@@ -34,6 +34,7 @@ from perdure_actors.client.events import actor_events
 from perdure_actors.client.listing import Filter, actor_keys, listed_runs
 from perdure_actors.client.queries import state_step, stored_state
 from perdure_actors.client.reader import Reader
+from perdure_actors.client.tree_feed import tree_events
 from perdure_actors.client.usage import Grouping, usage_by
 from perdure_actors.durations import Duration, seconds
 from perdure_actors.errors import NotDurable
@@ -397,8 +398,15 @@ class App:
     def approvals(self) -> Approvals:
         return Approvals(self)
 
-    def events(self, cls: type[Actor], key: str, after: int = 0) -> AsyncIterator[Event]:
-        """An actor's events after this number: the past, and then live until it is deleted."""
+    def events(
+        self, cls: type[Actor], key: str, after: int | str = 0, *, descendants: bool = False
+    ) -> AsyncIterator[Event]:
+        """An actor's events after this number: the past, and then live until it is deleted.
+
+        With `descendants`, those of all the runs below it too, after an event's `cursor`.
+        """
+        if descendants:
+            return tree_events(self.client.store, self.address(cls, key), "", after)
         return actor_events(self.client.store, self.address(cls, key), after)
 
     async def inspect(self, cls: type[A], key: str) -> View[A]:
@@ -413,16 +421,20 @@ class App:
         *,
         kinds: Collection[str] | None = None,
         results: bool = False,
+        descendants: bool = False,
+        protocol: Literal["perdure", "ai-sdk"] = "perdure",
     ) -> "Response":
         """Server-sent events of a run, or of the actor with this key. Authorise the reader first.
 
         They start after `Last-Event-ID`, or else the query's `after`. Secrets are masked. Without
         `kinds` they are those that a UI needs, and without `results` a run's end has no value.
+        `descendants` adds the runs below. The protocol "ai-sdk" gives one run as a UI message.
         """
-        from perdure.agents.sse import respond  # a web framework, which workers need not load
+        from perdure.agents.sse import Options, respond  # workers need not load a web framework
 
         address, run_id = (None, of.id) if isinstance(of, Run) else (self.address(of, key), "")
-        return await respond(self.client.store, request, address, run_id, kinds, results)
+        options = Options(kinds, results, descendants, protocol)
+        return await respond(self.client.store, request, address, run_id, options)
 
     def http_api(
         self, authorize: "Authorize", expose: Sequence[object] = (), max_body: int = BODY_BYTES

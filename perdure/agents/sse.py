@@ -1,9 +1,10 @@
 """Events as server-sent events, for Starlette and FastAPI."""
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator, Collection
-from contextlib import aclosing
-from functools import partial
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -13,37 +14,26 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from perdure.agents import ai_sdk
 from perdure.approvals.types import APPROVAL
 from perdure.batches import batches
-from perdure_actors.client.events import event_of, follow, run_entries
+from perdure_actors.client import events
 from perdure_actors.client.masked_texts import MaskedTexts
+from perdure_actors.client.queries import read_actor_log
+from perdure_actors.client.reader import waiting_mail
+from perdure_actors.client.tree_cursors import plain_number
+from perdure_actors.client.tree_feed import Passage, TreeFeed
+from perdure_actors.errors import RunNotFound
 from perdure_actors.model.status import Event
 from perdure_streams.errors import HistoryTrimmed, InvalidArguments
 from perdure_streams.protocol import entries
-from perdure_streams.protocol.entries import Entry
 from perdure_streams.redact.sanitizer import Sanitizer
 from perdure_streams.store.operations import reading
+from perdure_streams.store.operations.reading import RunRecord
 from perdure_streams.store.store import Store
 
 UI_KINDS = frozenset({"start", "chunk", "reset", "event", "plan", APPROVAL, "parked", "end"})
-KINDS = UI_KINDS | {
-    *(mail.kind for mail in entries.MAIL),
-    *(
-        entries.Delayed.kind,
-        entries.Signal.kind,
-        entries.Ask.kind,
-        entries.Reply.kind,
-        entries.State.kind,
-    ),
-    *(
-        entries.Step.kind,
-        entries.Retry.kind,
-        entries.Usage.kind,
-        entries.Timer.kind,
-        entries.Fired.kind,
-    ),
-    *(entries.Cancel.kind, entries.Unpark.kind, entries.Takeover.kind),
-}
+KINDS = UI_KINDS | events.KINDS | {"restart", "shutdown"}  # the last two are a supervisor's
 # A reader that takes nothing for this long is dropped, and can come back with its cursor.
 SEND_SECONDS = 60.0
 RECONNECT_MS = 1000
@@ -51,91 +41,193 @@ RECONNECT_MS = 1000
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
+@dataclass(frozen=True)
+class Options:
+    """Those of `App.event_stream`."""
+
+    kinds: Collection[str] | None = None
+    results: bool = False
+    descendants: bool = False
+    protocol: str = "perdure"
+
+    def __post_init__(self) -> None:
+        if self.protocol not in ("perdure", "ai-sdk"):
+            raise InvalidArguments(f'protocol is {self.protocol!r}. Use "perdure" or "ai-sdk".')
+        if self.protocol == "ai-sdk" and self.kinds is not None:
+            raise InvalidArguments('The protocol "ai-sdk" has parts of its own. Leave out kinds.')
+        if not self.only <= KINDS:
+            raise InvalidArguments(
+                f"kinds is {self.kinds!r}. Give a list of some of {', '.join(sorted(KINDS))}. "
+                'Whatever its name, what emit() sends is of the kind "event".'
+            )
+
+    @property
+    def only(self) -> frozenset[str]:
+        return UI_KINDS if self.kinds is None else frozenset(self.kinds)
+
+
 async def respond(
-    store: Store,
-    request: Request,
-    address: str | None,
-    run_id: str,
-    kinds: Collection[str] | None,
-    results: bool,
+    store: Store, request: Request, address: str | None, run_id: str, options: Options
 ) -> Response:
     """The events of the actor at `address`, or else those of the run."""
-    only = UI_KINDS if kinds is None else frozenset(kinds)
-    if not only <= KINDS:
-        raise InvalidArguments(
-            f"kinds is {kinds!r}. Give a list of some of {', '.join(sorted(KINDS))}. "
-            'Whatever its name, what emit() sends is of the kind "event".'
-        )
-    cursor = request.headers.get("last-event-id") or request.query_params.get("after") or "0"
-    if not (cursor.isascii() and cursor.isdecimal() and len(cursor) < 16):
-        return PlainTextResponse("Last-Event-ID and after must be the number of an event.", 400)
-    after = int(cursor)
-    if address is not None:
-        source, ending = follow(store, address, after), "deleted"
-    else:
+    if options.protocol == "ai-sdk" and address is not None:
+        run_id, address = await _current_run(store, address), None
+        if not run_id:
+            return Response(status_code=204)  # which tells the SDK that there is nothing to resume
+    record = None
+    if address is None:
         record = await reading.run_record(store, run_id)
-        if record is None or (record.is_tombstone):
+        if record is None or record.is_tombstone:
             return PlainTextResponse("There is no such run.", 404)
-        if record.ended and after >= record.ended:
+        address = record.actor
+    source = _Source(store, address, record, options)
+    if record and options.protocol == "ai-sdk":
+        await source.start_after("0", False)
+        message = ai_sdk.UIMessage(record, store.vault, options.results)
+        frames = _message_frames(source.passages(), message)
+        return EventSourceResponse(frames, headers=ai_sdk.HEADERS, send_timeout=SEND_SECONDS)
+    cursor = request.headers.get("last-event-id") or request.query_params.get("after") or "0"
+    try:
+        if not await source.start_after(cursor, "last-event-id" in request.headers):
             return Response(status_code=204)  # which tells an EventSource not to reconnect
-        address, source, ending = record.actor, run_entries(store, run_id, after), "ended"
-    masker = partial(store.vault.sanitizer.stream, for_browser=True)
-    texts = MaskedTexts(store, address, after, masker, run_id)
-    events = _events(store, source, texts, "last-event-id" in request.headers, only)
-    frames = _frames(events, ending, store.vault.sanitizer, results)
+    except InvalidArguments:
+        return PlainTextResponse("Last-Event-ID and after must be the id of an event.", 400)
+    except HistoryTrimmed:
+        return EventSourceResponse(iter([_closing("stale")]))
+    frames = _frames(source.passages(), "ended" if record else "deleted", store, options)
     return EventSourceResponse(frames, send_timeout=SEND_SECONDS)
 
 
-async def _events(
-    store: Store,
-    source: AsyncGenerator[Entry],
-    texts: MaskedTexts,
-    reconnected: bool,
-    only: frozenset[str],
-) -> AsyncGenerator[list[Event]]:
-    """The events in groups, each of one number."""
+async def _current_run(store: Store, address: str) -> str:
+    """The run whose turn it is, whether or not it has started."""
+    while actor_log := await read_actor_log(store, address):
+        with suppress(HistoryTrimmed):  # the actor has moved on, so read it again
+            async for mail in waiting_mail(store, address, actor_log):
+                return mail.run
+            break
+    return ""
 
-    def events_of(group: list[Entry]) -> list[Event]:
-        return [event for entry in group if (event := event_of(entry, store.vault, only))]
 
-    async with aclosing(source):
-        again = await texts.catch_up() if "chunk" in only else []
+class _Source:
+    """The entries that one response is made of, with their text masked."""
+
+    def __init__(
+        self, store: Store, address: str, record: RunRecord | None, options: Options
+    ) -> None:
+        self._store, self._address, self._record, self._only = store, address, record, options.only
+        self._tree, has_ids = None, options.protocol == "perdure"
+        if options.descendants:
+            self._tree = TreeFeed(store, address, record, self._texts_of, has_ids)
+        self._texts: list[MaskedTexts] = []
+        self._cursor, self._repeats = "0", False
+
+    async def start_after(self, cursor: str, reconnected: bool) -> bool:
+        """Returns whether anything may come after it."""
+        number, record = plain_number(cursor), self._record
         # Any other cursor may be a view's, whose text can have the ending that is held back here.
-        if again and not reconnected and "reset" in only:
-            yield events_of(again)
-        async for stored in source:
-            read = texts.read(stored) if "chunk" in only else [stored]
-            for _, group in groupby(read, attrgetter("seq")):
-                if events := events_of(list(group)):
-                    yield events
+        self._repeats = number is not None and not reconnected and "reset" in self._only
+        self._cursor = cursor
+        if self._tree is not None:
+            self._texts = await self._tree.start_after(cursor)
+            return not self._tree.has_ended
+        if number is None:
+            raise InvalidArguments("The cursor is not the number of an event.")
+        self._texts = [self._texts_of(self._address, number, record.id if record else "")]
+        return not (record and record.ended and number >= record.ended)
+
+    async def passages(self) -> AsyncGenerator[Passage]:
+        if "chunk" in self._only:
+            for again in await asyncio.gather(*(texts.catch_up() for texts in self._texts)):
+                if again and self._repeats:
+                    yield Passage(again, self._cursor)
+        async with aclosing(self._tree.passages() if self._tree else self._own()) as passages:
+            async for passage in passages:
+                yield passage
+
+    async def _own(self) -> AsyncGenerator[Passage]:
+        [texts], after = self._texts, int(self._cursor)
+        if self._record:
+            source = events.run_entries(self._store, self._record.id, after)
+        else:
+            source = events.follow(self._store, self._address, after)
+        async with aclosing(source):
+            async for stored in source:
+                read = texts.read(stored) if "chunk" in self._only else [stored]
+                for seq, group in groupby(read, attrgetter("seq")):
+                    yield Passage(list(group), str(seq))
+
+    def _texts_of(self, address: str, after: int, run: str) -> MaskedTexts:
+        sanitizer = self._store.vault.sanitizer
+        return MaskedTexts(self._store, address, after, lambda: sanitizer.stream(True), run)
 
 
 async def _frames(
-    events: AsyncGenerator[list[Event]], ending: str, sanitizer: Sanitizer, results: bool
+    passages: AsyncGenerator[Passage], ending: str, store: Store, options: Options
 ) -> AsyncGenerator[bytes]:
     """Each write has all the events that are ready, since it costs more than any one of them."""
+    vault, only = store.vault, options.only
+
+    def frames_of(passage: Passage) -> bytes:
+        found = [event for e in passage.entries if (event := events.event_of(e, vault, only))]
+        return b"".join(
+            # Only the last event of a number has an id, or a reconnect could skip the others.
+            _frame(event, passage, event is found[-1], vault.sanitizer, options)
+            for event in found
+        )
+
     yield ServerSentEvent(retry=RECONNECT_MS).encode()
     try:
-        async with aclosing(batches(events)) as ready:
+        async with aclosing(batches(passages)) as ready:
             async for batch in ready:
-                yield b"".join(
-                    _frame(event, event is group[-1], sanitizer, results)
-                    for group in batch
-                    for event in group
-                )
+                if frames := b"".join(map(frames_of, batch)):
+                    yield frames
     except HistoryTrimmed:
         ending = "stale"
-    yield ServerSentEvent(_json({"reason": ending}), event="close").encode()
+    yield _closing(ending)
 
 
-def _frame(event: Event, last: bool, sanitizer: Sanitizer, results: bool) -> bytes:
-    """Only the `last` event of a number has an id, or a reconnect could skip the others."""
-    body = vars(event) | {"data": _shown(event, sanitizer, results)}
+def _closing(reason: str) -> bytes:
+    return ServerSentEvent(_json({"reason": reason}), event="close").encode()
+
+
+def _frame(
+    event: Event, passage: Passage, has_id: bool, sanitizer: Sanitizer, options: Options
+) -> bytes:
+    body = vars(event) | {"data": _shown(event, sanitizer, options.results)}
+    del body["cursor"], body["parent"]
+    if options.descendants:
+        body["parent"] = passage.parent
+    id = passage.cursor if has_id else None
+    return ServerSentEvent(_sendable(body, "data"), event=event.kind, id=id).encode()
+
+
+async def _message_frames(
+    passages: AsyncGenerator[Passage], message: ai_sdk.UIMessage
+) -> AsyncGenerator[bytes]:
+    """The message ends with its run, whatever goes on below that."""
+
+    def frames_of(chunks: list[ai_sdk.Chunk]) -> bytes:
+        texts = (_sendable(chunk, *ai_sdk.VALUES) for chunk in chunks)
+        return "".join(f"data: {text}\n\n" for text in texts).encode()
+
+    yield frames_of(message.start())
+    with suppress(HistoryTrimmed, RunNotFound):
+        async with aclosing(batches(passages)) as ready:
+            async for batch in ready:
+                chunks = [c for read, _, parent in batch for c in message.read(read, parent)]
+                if chunks:
+                    yield frames_of(chunks)
+                if message.has_ended:
+                    break
+    yield frames_of(message.finish()) + b"data: [DONE]\n\n"
+
+
+def _sendable(body: dict[str, Any], *values: str) -> str:
+    """`values` names the fields that hold what a user's code has given."""
     try:
-        text = _json(body)
+        return _json(body)
     except (TypeError, ValueError):  # to fail would stop every reader here, at every reconnect
-        text = _json(body | {"data": None, "unsendable": True})
-    return ServerSentEvent(text, event=event.kind, id=str(event.seq) if last else None).encode()
+        return _json(body | {name: None for name in values if name in body} | {"unsendable": True})
 
 
 def _shown(event: Event, sanitizer: Sanitizer, results: bool) -> Any:

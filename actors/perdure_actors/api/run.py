@@ -69,12 +69,15 @@ class Run(Generic[T_co]):
         status: Status = await (_status if context.in_handler else context.status)(self.id)
         return status
 
-    def events(self, after: int = 0) -> AsyncIterator[Event]:
-        """The run's events after this number: the past, and then live until the run ends."""
+    def events(self, after: int | str = 0, *, descendants: bool = False) -> AsyncIterator[Event]:
+        """The run's events after this number: the past, and then live until the run ends.
+
+        With `descendants`, those of its whole tree until all have ended, after an event's `cursor`.
+        """
         context: Any = context_for(self._registry)
         if context.in_handler:
             raise NotDurable("Events arrive over time, so a handler must read them in a step.")
-        events: AsyncIterator[Event] = context.events(self.id, after)
+        events: AsyncIterator[Event] = context.events(self.id, after, descendants)
         return events
 
     async def signal(self, name: str, value: object = None) -> None:

@@ -11,6 +11,7 @@ from perdure_actors.client.events import run_events
 from perdure_actors.client.project_settings import ProjectSettings
 from perdure_actors.client.queries import full_status, own_budget
 from perdure_actors.client.stuck import advise_on_long_waits
+from perdure_actors.client.tree_feed import tree_events
 from perdure_actors.model.definitions import Registry, Target
 from perdure_actors.model.messages import message_command, refusal, run_id_for
 from perdure_actors.model.options import Budget
@@ -133,8 +134,11 @@ class Client:
             raise refusal(REFUSED_MISSING, run_id, b"", self.store.vault)
         return await full_status(self.store, record)
 
-    def events(self, run_id: str, after: int) -> AsyncIterator[Event]:
-        events = run_events(self.store, run_id, after)
+    def events(self, run_id: str, after: int | str, descendants: bool) -> AsyncIterator[Event]:
+        if descendants:
+            events = tree_events(self.store, None, run_id, after)
+        else:
+            events = run_events(self.store, run_id, after)
         self._followed[events] = run_id
         return events
 

@@ -1,7 +1,7 @@
 """Reading a stream as events: the past, and then the live tail, with no gap or repeat."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Container, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Container, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -37,6 +37,13 @@ _HIDDEN = frozenset(
         kinds.Drained,
         kinds.Undo,
     }
+)
+
+#: The kinds of the events that are not an extension's.
+KINDS = frozenset(
+    vars(each)["kind"]
+    for each in vars(kinds).values()
+    if isinstance(each, type) and "kind" in vars(each) and each not in (*_HIDDEN, kinds.Merged)
 )
 
 _unsent: dict[tuple[Store, str, int], list[asyncio.Future[reading.Slice | None]]] = {}
@@ -90,17 +97,17 @@ async def follow(
     if type(after) is not int or after < 0:
         raise InvalidArguments(f"after is {after!r}. Give the number of an event, or 0.")
     incarnation = None
-    with reading.following(store, address) as grown, _rereading(grown):
+    with reading.following(store, address) as grown, rereading(grown.set):
         while True:
             grown.clear()
-            found = await _shared_read(store, address, after)
+            found = await shared_read(store, address, after)
             if (incarnation or must_exist) and (
                 not found or incarnation not in (None, found.incarnation)
             ):
                 return
             top = found.page.top if found else 0
             if after > top or (found and found.trimmed > after):
-                raise _out_of_reach(address, after, found.trimmed if found else 0)
+                raise out_of_reach(address, after, found.trimmed if found else 0)
             if found is not None:
                 incarnation, after = found.incarnation, found.page.through
                 for entry in found.page.entries:
@@ -110,7 +117,7 @@ async def follow(
 
 
 @contextmanager
-def _rereading(grown: asyncio.Event) -> Iterator[None]:
+def rereading(wake: Callable[[], None]) -> Iterator[None]:
     """One timer for a follower's life: one for each wait is costly in a crowd."""
     loop = asyncio.get_running_loop()
     timer: asyncio.TimerHandle
@@ -118,7 +125,7 @@ def _rereading(grown: asyncio.Event) -> Iterator[None]:
     def ring() -> None:
         nonlocal timer
         timer = loop.call_later(REREAD_SECONDS, ring)
-        grown.set()
+        wake()
 
     timer = loop.call_later(REREAD_SECONDS, ring)
     try:
@@ -127,7 +134,7 @@ def _rereading(grown: asyncio.Event) -> Iterator[None]:
         timer.cancel()
 
 
-def _shared_read(store: Store, address: str, after: int) -> Awaitable[reading.Slice | None]:
+def shared_read(store: Store, address: str, after: int) -> Awaitable[reading.Slice | None]:
     """The followers that one notification has woken make one read between them."""
     place = (store, address, after)
 
@@ -157,7 +164,7 @@ def _share(followers: list[asyncio.Future[Any]], task: asyncio.Task[Any]) -> Non
             follower.set_result(task.result())
 
 
-def _out_of_reach(address: str, after: int, trimmed: int) -> HistoryTrimmed:
+def out_of_reach(address: str, after: int, trimmed: int) -> HistoryTrimmed:
     if trimmed > after:
         return HistoryTrimmed(
             f"The events of {address} up to {trimmed} have been removed by retention. "
@@ -177,20 +184,25 @@ async def _events(source: AsyncGenerator[Entry], store: Store, after: int) -> As
                     yield event
 
 
-def actor_events(store: Store, address: str, after: int) -> AsyncGenerator[Event]:
+def actor_events(store: Store, address: str, after: Any) -> AsyncGenerator[Event]:
     return _events(follow(store, address, after), store, after)
 
 
-def run_events(store: Store, run_id: str, after: int) -> AsyncGenerator[Event]:
+def run_events(store: Store, run_id: str, after: Any) -> AsyncGenerator[Event]:
     return _events(run_entries(store, run_id, after), store, after)
 
 
-async def run_entries(store: Store, run_id: str, after: int) -> AsyncGenerator[Entry]:
+async def existing_record(store: Store, run_id: str) -> reading.RunRecord:
     record = await reading.run_record(store, run_id)
     if record is None:
         raise refusal(REFUSED_MISSING, run_id, b"", store.vault)
     if record.is_tombstone:
         raise refusal(REFUSED_EXPIRED, run_id, b"", store.vault)
+    return record
+
+
+async def run_entries(store: Store, run_id: str, after: int) -> AsyncGenerator[Entry]:
+    record = await existing_record(store, run_id)
     if type(after) is int and after >= 0:
         if record.ended and record.ended <= after <= record.cursor:
             return

@@ -95,6 +95,9 @@ class Event:
     run_id: str
     #: Which call it belongs to: the chunks, resets and outcome of one step share it.
     call: str = ""
+    #: In a tree's feed: what to give as `after` to go on from here, and the parent of its run.
+    cursor: str = ""
+    parent: str = ""
 
 
 def moment(milliseconds: float) -> datetime:

@@ -83,7 +83,7 @@ _LAYERS = (
     "finalizers timers deadlocks outbox bundles",
     "shares caps",
     "control bookkeeping parking usage snapshots delete queries tags projects taking",
-    "workers stats retention export",
+    "workers stats retention export positions",
     "values restoring moving resealing cold_retention",
     "reminders erasing",
 )

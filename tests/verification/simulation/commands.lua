@@ -90,6 +90,7 @@ end
 function C.HEXISTS(key, field) return C.HGET(key, field) and 1 or 0 end
 function C.HSETNX(key, field, value) return C.HGET(key, field) and 0 or C.HSET(key, field, value) end
 function C.HLEN(key) return #(data[key] or NO_HASH).order end
+function C.PEXPIRE(key) return C.EXISTS(key) end
 function C.HSCAN(key) return {'0', C.HGETALL(key)} end
 function C.SADD(key, ...)
   local added = 0

@@ -50,6 +50,7 @@ _PASSING = frozenset({"meta", "calls", "offers", "workers", "fleet", "relay", "s
 # Pending deletes and restores, which an export carries out first.
 _PASSING |= {"orders", "ordering", "wanted", "d"}
 _PASSING |= {"counts"}  # for the metrics
+_PASSING |= {"f"}  # readers' positions, which expire
 _TIMERS_WITH_A_KEY = (constants.TIMER_OF_RUN, constants.TIMER_VALUE, constants.TIMER_DROP_VALUE)
 
 

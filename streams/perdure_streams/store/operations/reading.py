@@ -368,11 +368,18 @@ async def history(
 def following(store: Store, address: str) -> Iterator[asyncio.Event]:
     """An event that is set when the stream may have grown. Clear it, then `read(follow=True)`."""
     grown = asyncio.Event()
+    with notified(store, address, grown.set):
+        yield grown
+
+
+@contextmanager
+def notified(store: Store, address: str, hint: Callable[[], None]) -> Iterator[None]:
+    """As `following`, with a function to call in place of the event."""
     channel = f"{key_prefix(store.app, partition_at(store, address))}{CHANNEL_EVENTS}{address}"
-    subscription = Subscription(channel, lambda _: grown.set(), grown.set)
+    subscription = Subscription(channel, lambda _: hint(), hint)
     store.listener.subscribe(subscription)
     try:
-        yield grown
+        yield
     finally:
         store.listener.unsubscribe(subscription)
 

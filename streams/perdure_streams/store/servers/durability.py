@@ -211,10 +211,10 @@ def _role(server: dict[str, str], topology: Topology) -> Finding:
 
 
 def _eviction(server: dict[str, str]) -> Finding:
-    # No key of perdure's has a TTL, so the volatile-* policies never choose one.
+    # Only readers' positions have a TTL, so the volatile-* policies choose no data.
     policy = server.get("maxmemory_policy", "noeviction")
     if not policy.startswith("allkeys"):
-        return Finding("eviction", "ok", f"The policy {policy} evicts no key of perdure's.")
+        return Finding("eviction", "ok", f"The policy {policy} evicts none of perdure's data.")
     fix = ("CONFIG SET maxmemory-policy noeviction", "CONFIG REWRITE")
     if server.get("maxmemory") == "0":
         text = f"The policy {policy} will delete actors if maxmemory is ever set. Run:"

@@ -1,0 +1,321 @@
+"""One feed of the entries of a run or an actor, and of all the runs below it.
+
+The reader does all the work, so writers pay nothing for a tree that nobody follows. It subscribes
+to the stream of each open run, reads those that have grown, and merges what it has read by time.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import ExitStack, aclosing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from heapq import heappop, heappush
+from itertools import count, groupby
+from operator import attrgetter
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from perdure_actors.client import events
+from perdure_actors.client.texts import Texts
+from perdure_actors.client.tree_members import Member, Tree, starts_run
+from perdure_actors.model.status import Event
+from perdure_actors.replay.journal import CALL, WATCH
+from perdure_streams.errors import InvalidArguments
+from perdure_streams.protocol import entries as kinds
+from perdure_streams.protocol.constants import TASK_PREFIX
+from perdure_streams.protocol.entries import Entry
+from perdure_streams.store.operations import reading
+from perdure_streams.store.operations.reading import RunRecord
+from perdure_streams.store.store import Store
+
+# How many entries are merged before their cursors are saved and they are handed out.
+BATCH_ENTRIES = 512
+
+
+class TextReader(Protocol):
+    """`Texts`, or what stands in for it."""
+
+    def read(self, entry: Entry, /) -> Sequence[Entry]: ...
+
+
+T = TypeVar("T", bound=TextReader)
+
+
+class Passage(NamedTuple):
+    """What a reader gets for one number of one stream, and its cursor after that."""
+
+    entries: Sequence[Entry]
+    cursor: str
+    #: The run's parent. It is empty at the root.
+    parent: str = ""
+
+
+@dataclass(eq=False)
+class _Reading(Generic[T]):
+    """Where the feed is in one member's entries."""
+
+    member: Member
+    texts: T
+    #: The last that `texts` has been given. It may hold that one back from the reader.
+    fed: int
+    #: What its asks that have been read have started, if anything, by their numbers.
+    started: dict[int, RunRecord | None] = field(default_factory=dict)
+    #: The runs that it awaits, by the keys of its calls.
+    awaited: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class _Stream(Generic[T]):
+    """One actor's stream, which is read once however many of its runs are members."""
+
+    address: str
+    #: How far it has been read. The members' entries among those wait in `buffer`.
+    after: int
+    readings: dict[str, _Reading[T]] = field(default_factory=dict)
+    buffer: deque[Entry] = field(default_factory=deque)
+    has_more: bool = False
+    incarnation: str = ""
+    subscription: ExitStack | None = None
+
+    def reading_of(self, entry: Entry) -> _Reading[T] | None:
+        found = self.readings.get(entry.run) or self.readings.get("")
+        return found if found and entry.seq > found.fed else None
+
+
+class TreeFeed(Generic[T]):
+    """Its root is the run with this record, or else the actor.
+
+    `texts` makes a member's reader of text, from its address, its position and its run.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        address: str,
+        record: RunRecord | None,
+        texts: Callable[[str, int, str], T],
+        cursors: bool = True,
+    ) -> None:
+        self._store, self._new_texts, self._has_cursors = store, texts, cursors
+        self._tree = Tree(store, address, record)
+        self._restored: list[_Reading[T]] = []
+        self._streams: dict[str, _Stream[T]] = {}
+        #: The first entry of each buffer, the earliest first. A child goes before its parent.
+        self._heads: list[tuple[int, int, int, int, _Stream[T], Entry]] = []
+        self._serial = count()
+        # Streams that must be read before the merge goes on, and those that may have grown.
+        self._behind: set[_Stream[T]] = set()
+        self._hinted: set[_Stream[T]] = set()
+        self._woken, self._is_deleted = asyncio.Event(), False
+
+    async def start_after(self, cursor: str) -> list[T]:
+        """Call this first. Returns the readers of text that start in the middle of their runs."""
+        await self._tree.restore(cursor)
+        members = self._tree.members.values()
+        self._restored = [self._reading(member) for member in members if not member.closed]
+        return [each.texts for each in self._restored if each.member.row.position]
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._tree.unfinished
+
+    async def passages(self) -> AsyncGenerator[Passage]:
+        """They end when every run has ended, or the root has been deleted."""
+        try:
+            while self._restored:
+                self._follow(self._restored.pop())
+            with events.rereading(self._hint_all):
+                while not self._is_deleted:
+                    self._woken.clear()
+                    await self._read_due()
+                    batch = await self._merged()
+                    await self._tree.cursors.save()
+                    for passage in batch:
+                        yield passage
+                    if not (self._heads or self._behind or self._is_deleted):
+                        if self.has_ended:
+                            return
+                        await self._woken.wait()
+        finally:
+            for stream in list(self._streams.values()):
+                self._forget(stream)
+
+    # Following streams.
+
+    def _reading(self, member: Member) -> _Reading[T]:
+        position = member.row.position
+        texts = self._new_texts(member.address, position, member.run)
+        return _Reading(member, texts, position or member.first)
+
+    def _follow(self, new: _Reading[T]) -> None:
+        address = new.member.address
+        stream = self._streams.setdefault(address, _Stream(address, new.fed))
+        stream.readings[new.member.run] = new
+        # The buffer lacks the new member's entries, so that stretch is read again.
+        stream.after = min(new.fed, stream.buffer[0].seq - 1 if stream.buffer else stream.after)
+        stream.buffer.clear()
+        self._behind.add(stream)
+        if stream.subscription is None and not new.member.last:
+            stream.subscription = ExitStack()
+            hint = partial(self._hint, stream)
+            stream.subscription.enter_context(reading.notified(self._store, address, hint))
+
+    def _drop_closed(self) -> None:
+        while self._tree.closed:
+            member = self._tree.closed.pop()
+            stream = self._streams[member.address]
+            del stream.readings[member.run]
+            if not stream.readings:
+                self._forget(stream)
+
+    def _forget(self, stream: _Stream[T]) -> None:
+        del self._streams[stream.address]
+        stream.buffer.clear()
+        self._behind.discard(stream)
+        self._hinted.discard(stream)
+        if stream.subscription is not None:
+            stream.subscription.close()
+
+    def _hint(self, stream: _Stream[T]) -> None:
+        self._hinted.add(stream)
+        self._woken.set()
+
+    def _hint_all(self) -> None:
+        self._hinted.update(self._streams.values())
+        self._woken.set()
+
+    def _must_read(self, stream: _Stream[T]) -> None:
+        stream.has_more = True
+        if not stream.buffer:
+            self._behind.add(stream)
+
+    # Reading them.
+
+    async def _read_due(self) -> None:
+        for stream in self._hinted:
+            self._must_read(stream)
+        due, self._hinted, self._behind = list(self._behind), set(), set()
+        pages = await asyncio.gather(*map(self._read, due))
+        for stream, found in zip(due, pages, strict=True):
+            self._take(stream, found)
+        self._drop_closed()
+
+    async def _read(self, stream: _Stream[T]) -> reading.Slice | None:
+        if last := self._last_of(stream):
+            return await reading.read(self._store, stream.address, stream.after, last, patient=True)
+        return await events.shared_read(self._store, stream.address, stream.after)
+
+    def _last_of(self, stream: _Stream[T]) -> int:
+        """A run that is known to be over needs none of what its actor has done since."""
+        return next(iter(stream.readings.values())).member.last if len(stream.readings) == 1 else 0
+
+    def _take(self, stream: _Stream[T], found: reading.Slice | None) -> None:
+        if found is None and "" in stream.readings and not stream.incarnation:
+            if stream.after:
+                raise events.out_of_reach(stream.address, stream.after, 0)
+            return  # an actor need not exist yet
+        if found is None or stream.incarnation not in ("", found.incarnation):
+            members = [each.member for each in stream.readings.values()]
+            self._is_deleted |= any(member.parent is None for member in members)
+            self._tree.close(*members)
+            return
+        page = found.page
+        if stream.after > page.top:
+            raise events.out_of_reach(stream.address, stream.after, 0)
+        if found.trimmed > stream.after:
+            self._pass_trimmed(stream, found.trimmed)
+        stream.incarnation, stream.after = found.incarnation, page.through
+        stream.has_more = page.through < (self._last_of(stream) or page.top)
+        stream.buffer.extend(entry for entry in page.entries if stream.reading_of(entry))
+        self._queue(stream)
+
+    def _pass_trimmed(self, stream: _Stream[T], trimmed: int) -> None:
+        """Retention may take what a reader has not begun, or has finished, but not the middle."""
+        for each in stream.readings.values():
+            member = each.member
+            if each.fed >= trimmed:
+                continue
+            if not member.outcome and (member.row.position or member.parent is None):
+                raise events.out_of_reach(stream.address, each.fed, trimmed)
+            if not stream.address.startswith(TASK_PREFIX):  # a task loses only its old generations
+                self._tree.close(member)
+
+    def _queue(self, stream: _Stream[T]) -> None:
+        if stream.buffer:
+            entry = stream.buffer[0]
+            each = stream.reading_of(entry)
+            rank = (-each.member.depth, each.member.number) if each else (0, 0)
+            heappush(self._heads, (entry.time, *rank, next(self._serial), stream, entry))
+        elif stream.has_more:
+            self._behind.add(stream)
+
+    # Merging them.
+
+    async def _merged(self) -> list[Passage]:
+        batch: list[Passage] = []
+        while self._heads and len(batch) < BATCH_ENTRIES:
+            *_, stream, entry = self._heads[0]
+            if not stream.buffer or stream.buffer[0] is not entry:
+                heappop(self._heads)  # the buffer has been cleared since
+                continue
+            each = stream.reading_of(entry)
+            if each and type(entry) is kinds.Reply:
+                self._catch_up_with(each.awaited.pop(entry.key, ""))
+            # Asks may go ahead, so that many new children are read in one round trip.
+            if self._behind and type(entry) is not kinds.Ask:
+                break
+            heappop(self._heads)
+            if each and starts_run(entry) and entry.seq not in each.started:
+                await self._look_up_children(stream, each)
+            stream.buffer.popleft()
+            self._queue(stream)
+            if each:
+                self._pass_on(each, entry, batch)
+        return batch
+
+    def _catch_up_with(self, run: str) -> None:
+        """A child's last entries come before its parent's reply, even if their hint is late."""
+        if (child := self._tree.members.get(run)) and child.run and not child.outcome:
+            self._must_read(self._streams[child.address])
+
+    async def _look_up_children(self, stream: _Stream[T], each: _Reading[T]) -> None:
+        asks = [e for e in stream.buffer if starts_run(e) and stream.reading_of(e) is each]
+        found = await self._tree.started_by(each.member, asks)
+        each.started = {ask.seq: found.get(ask.seq) for ask in asks}
+
+    def _pass_on(self, each: _Reading[T], stored: Entry, batch: list[Passage]) -> None:
+        tree, member, each.fed = self._tree, each.member, stored.seq
+        if type(stored) is kinds.Ask:
+            if stored.verb in (CALL, WATCH):
+                each.awaited[stored.key] = stored.subject
+            record = each.started.pop(stored.seq, None)
+            if record and (child := tree.adopt(member, stored, record)):
+                self._follow(self._reading(child))
+        elif type(stored) is kinds.End:
+            each.awaited.clear()
+        for _, group in groupby(each.texts.read(stored), attrgetter("seq")):
+            entries = list(group)
+            tree.advance(member, entries[-1])
+            cursor = tree.cursors.current() if self._has_cursors else ""
+            batch.append(Passage(entries, cursor, member.starter))
+        self._drop_closed()
+
+
+async def tree_events(
+    store: Store, address: str | None, run_id: str, after: int | str
+) -> AsyncGenerator[Event]:
+    """The events of the actor at `address`, or else of the run, and of all the runs below."""
+    if type(after) is not str and (type(after) is not int or after):
+        raise InvalidArguments(
+            f"after is {after!r}. In a tree a seq counts in one run's stream only, so give an "
+            "event's cursor, or str(view.cursor)."
+        )
+    record = None if address else await events.existing_record(store, run_id)
+    address = record.actor if record else address or ""
+    feed = TreeFeed(store, address, record, lambda _, position, run: Texts(store.vault, position))
+    await feed.start_after(str(after))
+    async with aclosing(feed.passages()) as passages:
+        async for entries, cursor, parent in passages:
+            for entry in entries:
+                if event := events.event_of(entry, store.vault):
+                    yield replace(event, cursor=cursor, parent=parent)

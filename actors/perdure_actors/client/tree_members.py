@@ -1,0 +1,229 @@
+"""Which runs a tree's feed follows.
+
+A run joins when the reader passes the `ask` that started it, and leaves when the reader has had its
+end. One that has failed or was cancelled stays while its parent may yet resume it.
+"""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeGuard
+
+from perdure_actors.client.tree_cursors import ROOT, Cursors, Row, plain_number, rows_at
+from perdure_actors.replay.journal import STARTING
+from perdure_streams.errors import HistoryTrimmed
+from perdure_streams.protocol import entries as kinds
+from perdure_streams.protocol.constants import PHASE_DONE
+from perdure_streams.protocol.entries import Entry
+from perdure_streams.store.operations import reading
+from perdure_streams.store.operations.reading import RunRecord
+from perdure_streams.store.store import Store
+
+RECORDS_AT_ONCE = 500
+
+_TURNS = (kinds.Resume, kinds.End)
+
+
+@dataclass(eq=False)
+class Member:
+    """A run of the tree or, with no `run`, all the runs of the actor at its root."""
+
+    number: int
+    row: Row
+    address: str
+    run: str = ""
+    parent: "Member | None" = None
+    #: The id of the run that started it.
+    starter: str = ""
+    depth: int = 0
+    #: Its entries come after this number. If it was known to have succeeded, they end at `last`.
+    first: int = 0
+    last: int = 0
+    #: The phase that it had ended in at its position, if any.
+    outcome: str = ""
+    #: Whether it is read no more. It stays in the cursor while any run below it does.
+    closed: bool = False
+    children: dict[int, "Member"] = field(default_factory=dict)
+    #: The latest of its runs to name an older run, and the first ask for each that it has named.
+    asked: tuple[str, dict[str, int]] | None = None
+
+
+def starts_run(entry: Entry) -> TypeGuard[kinds.Ask]:
+    """A message to a system actor has no name, and is no child."""
+    return type(entry) is kinds.Ask and entry.verb in STARTING and bool(entry.name)
+
+
+class Tree:
+    """The members of one reader's feed, which it keeps in step with the reader's cursor."""
+
+    def __init__(self, store: Store, address: str, record: RunRecord | None) -> None:
+        """Its root is the run with this record, or else the actor."""
+        self._store, self._address, self._record = store, address, record
+        self.cursors = Cursors(store)
+        self.members: dict[str, Member] = {}
+        #: How many of them have not ended.
+        self.unfinished = 0
+        #: Those that have been closed since the feed last emptied this list.
+        self.closed: list[Member] = []
+        self._last_number = ROOT
+
+    async def restore(self, cursor: str) -> None:
+        number = plain_number(cursor)
+        rows = await rows_at(self._store, cursor) if number is None else {ROOT: Row(0, 0, number)}
+        level = [self._add(ROOT, rows[ROOT], None, self._record)]
+        if number:
+            await self._add_earlier(level[0])
+        below: dict[int, list[int]] = {}
+        for child, row in rows.items():
+            below.setdefault(row.parent, []).extend([child] if child else [])
+        while wanted := [(parent, n) for parent in level for n in below.get(parent.number, ())]:
+            asks = await asyncio.gather(*(self._ask_at(p, rows[n].ask) for p, n in wanted))
+            records, level = await self._records(ask.subject for ask in asks), []
+            for (parent, n), ask in zip(wanted, asks, strict=True):
+                record = records.get(ask.subject)
+                if record and self._may_join(record, ask) and record.id not in self.members:
+                    level.append(self._add(n, rows[n], parent, record))
+                elif n in below:
+                    raise _out_of_reach(ask.subject)
+
+    async def started_by(self, member: Member, asks: Sequence[kinds.Ask]) -> dict[int, RunRecord]:
+        """The children that these asks of a member's have started, by the number of the ask."""
+        records = await self._records(ask.subject for ask in asks)
+        if missing := [ask.subject for ask in asks if ask.subject not in records]:
+            # A message may still be on its way. If it is not, it was refused or has been removed.
+            await self._store.relay.flush(reading.partition_at(self._store, member.address))
+            records |= await self._records(missing)
+        found = {}
+        for ask in asks:
+            if (record := records.get(ask.subject)) and self._may_join(record, ask):
+                # An ask with an id may name an older child. Servers' clocks differ, so check.
+                is_older = record.created // 1000 < ask.time
+                if is_older and await self._first_ask(member, ask) < ask.seq:
+                    # An actor's later turn has closed it, and this turn's resume has revived it.
+                    is_revived = not record.finished or (record.ended_at or 0) >= ask.time
+                    if member.run or not (is_revived and record.mail > record.origin):
+                        continue
+                found[ask.seq] = record
+        return found
+
+    def adopt(self, parent: Member, ask: kinds.Ask, record: RunRecord) -> Member | None:
+        if record.id in self.members:
+            return None
+        return self._add(self._last_number + 1, Row(parent.number, ask.seq, 0), parent, record)
+
+    def advance(self, member: Member, entry: Entry) -> None:
+        """The reader has had this entry."""
+        member.row = Row(member.row.parent, member.row.ask, entry.seq)
+        self.cursors.put(member.number, member.row)
+        if not member.run:
+            if type(entry) is kinds.Start:
+                ended = [child for child in member.children.values() if child.outcome]
+                self.close(*(child for child in ended if child.starter != entry.run))
+        elif type(entry) is kinds.End:
+            self._set_outcome(member, entry.name)
+            if entry.name == PHASE_DONE or (member.parent and member.parent.closed):
+                self.close(member)
+        elif type(entry) is kinds.Resume:
+            self._set_outcome(member, "")
+
+    def close(self, *members: Member) -> None:
+        """Nothing will resume their children either, so those that have ended go with them."""
+        closing = list(members)
+        while closing:
+            if (member := closing.pop()).closed:
+                continue
+            self._set_outcome(member, member.outcome or PHASE_DONE)
+            member.closed = True
+            self.closed.append(member)
+            closing += (child for child in member.children.values() if child.outcome)
+            while member.closed and not member.children and member.parent:
+                del member.parent.children[member.number], self.members[member.run]
+                self.cursors.drop(member.number)
+                member = member.parent
+
+    def _set_outcome(self, member: Member, outcome: str) -> None:
+        self.unfinished += bool(member.outcome) - bool(outcome)
+        member.outcome = outcome
+
+    def _add(self, number: int, row: Row, parent: Member | None, run: RunRecord | None) -> Member:
+        member = Member(number, row, self._address, parent=parent)
+        self.unfinished += 1
+        if run is not None:
+            member.address, member.run, member.first = run.actor, run.id, run.origin - 1
+            member.last = run.ended if run.phase == PHASE_DONE else 0
+            if 0 < run.ended <= row.position <= run.cursor:
+                self._set_outcome(member, run.phase)
+                member.closed = run.phase == PHASE_DONE
+            if parent is not None:
+                member.starter, member.depth = run.parent or "", parent.depth + 1
+                parent.children[number] = member
+        self.members[member.run], self._last_number = member, max(number, self._last_number)
+        self.cursors.put(number, row)
+        return member
+
+    def _may_join(self, record: RunRecord, ask: kinds.Ask) -> bool:
+        """An id can name another tree's run. And an actor at the root has all its own already."""
+        is_covered = self._record is None and record.actor == self._address
+        is_child = record.parent == ask.run and not record.is_tombstone
+        return is_child and not is_covered
+
+    async def _records(self, ids: Iterable[str]) -> dict[str, RunRecord]:
+        wanted, found = list(dict.fromkeys(ids)), dict[str, RunRecord]()
+        for at in range(0, len(wanted), RECORDS_AT_ONCE):
+            found |= await reading.run_records(self._store, wanted[at : at + RECORDS_AT_ONCE])
+        return found
+
+    async def _ask_at(self, parent: Member, seq: int) -> kinds.Ask:
+        found = await reading.read(self._store, parent.address, seq - 1, seq) if seq else None
+        for entry in found.page.entries if found else ():
+            if starts_run(entry) and parent.run in ("", entry.run):
+                return entry
+        raise _out_of_reach(parent.run or parent.address)
+
+    async def _retained(self, address: str, after: int, through: int) -> list[Entry]:
+        """What retention has left of a stretch: the entries that tell of children, and the last."""
+        kept: list[Entry] = []
+        store = self._store
+        while after < through and (found := await reading.read(store, address, after, through)):
+            page = found.page
+            kept += (e for e in page.entries if starts_run(e) or type(e) in _TURNS)
+            kept += page.entries[-1:]
+            after, through = page.through, min(through, page.top)
+        return kept
+
+    async def _first_ask(self, member: Member, ask: kinds.Ask) -> int:
+        """The number of the first ask of the same run for the same child."""
+        if member.asked is None or member.asked[0] != ask.run:
+            record = await reading.run_record(self._store, ask.run)
+            member.asked = ask.run, {"": record.origin - 1 if record else 0}
+        firsts = member.asked[1]  # under no name it has how far the stream has been searched
+        if ask.seq > firsts[""]:
+            entries = await self._retained(member.address, firsts[""], ask.seq + RECORDS_AT_ONCE)
+            for entry in entries:
+                if entry.run == ask.run and starts_run(entry):
+                    firsts.setdefault(entry.subject, entry.seq)
+            firsts[""] = entries[-1].seq if entries else ask.seq
+        return firsts.get(ask.subject, ask.seq)
+
+    async def _add_earlier(self, root: Member) -> None:
+        """A plain number says nothing of the children before it, so they are read from the start.
+
+        Left out are those that had ended by then, if their starter had too.
+        """
+        entries = await self._retained(root.address, root.first, root.row.position)
+        own = [entry for entry in entries if root.run in ("", entry.run)]
+        over = {e.run: type(e) is kinds.End for e in own if type(e) in _TURNS}
+        asks = [entry for entry in own if starts_run(entry)]
+        records = await self.started_by(root, asks)
+        for ask in asks:
+            if record := records.get(ask.seq):
+                had_ended = record.finished and (record.ended_at or 0) <= entries[-1].time
+                if not (had_ended and over.get(ask.run)):
+                    self.adopt(root, ask, record)
+
+
+def _out_of_reach(subject: str) -> HistoryTrimmed:
+    return HistoryTrimmed(
+        f"The cursor rests on events of {subject} that have been removed, or is another tree's. "
+        "Follow the tree from its start, or from a view's cursor."
+    )

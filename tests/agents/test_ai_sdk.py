@@ -1,0 +1,286 @@
+"""The UI message stream of Vercel's AI SDK."""
+
+import asyncio
+import json
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import uvicorn
+from fastapi import FastAPI, Request
+
+from perdure import (
+    Denied,
+    InvalidArguments,
+    Retry,
+    current_step,
+    emit,
+    require_approval,
+    step,
+    wait_signal,
+)
+from tests.agents.test_sse import KEY, serving
+from tests.support.model_server import ModelServer
+from tests.support.node import node
+from tests.support.processes import phase
+from tests.support.speakers import Speaker
+
+CHAT = """
+from pathlib import Path
+
+GO, TRIED = Path(__file__).with_name("go"), Path(__file__).with_name("tried")
+
+@step
+async def say(text: str) -> None:
+    current_step().stream(text)
+
+@step
+async def answer() -> None:
+    current_step().stream("One clean " if TRIED.exists() else "Cut ")
+    TRIED.touch()
+    while not GO.exists():
+        await asyncio.sleep(0.01)
+    current_step().stream("answer.")
+
+@step
+async def send_email(to: str) -> str:
+    return "sent"
+
+@app.task
+async def research() -> None:
+    [looking] = plan(["look"])
+    with looking:
+        await asyncio.sleep(0.1)
+        await say("Looking.")
+
+@app.actor
+class Chat(Actor):
+    @handler
+    async def say(self, text: str) -> None:
+        await say("Let me see.")
+        await asyncio.gather(answer(), research())
+        await require_approval("send_email", {"to": "ada"})
+        await send_email("ada")
+"""
+
+
+async def chunks(client, run):
+    response = await client.get("/", params={"run": run.id}, headers={"Last-Event-ID": "3"})
+    assert response.headers["x-vercel-ai-ui-message-stream"] == "v1"
+    *lines, last = [line.removeprefix("data: ") for line in response.text.split("\n\n") if line]
+    assert last == "[DONE]"
+    return [json.loads(line) for line in lines]
+
+
+def of_type(found, start):
+    return [chunk for chunk in found if chunk["type"].startswith(start)]
+
+
+@pytest.mark.slow
+async def test_the_real_sdk_ends_with_one_clean_message_after_a_death_and_a_reload(fleet, tmp_path):
+    module = fleet.deploy(CHAT)
+    app, Chat, api = module.app, module.Chat, FastAPI()
+    doomed = await asyncio.to_thread(fleet.start)
+    options = {"protocol": "ai-sdk", "descendants": True, "results": True}
+
+    @api.post("/api/chat")
+    async def send(request: Request):
+        body = await request.json()
+        run = await Chat.ref(body["id"]).say.send(body["messages"][-1]["parts"][0]["text"])
+        return await app.event_stream(request, run, **options)
+
+    @api.get("/api/chat/{key}/stream")
+    async def resume(key: str, request: Request):
+        return await app.event_stream(request, Chat, key, **options)
+
+    @api.post("/crash")
+    def crash():
+        doomed.crash()
+        fleet.start()
+
+    @api.post("/go")
+    def go():
+        module.GO.touch()
+
+    @api.post("/approvals/{id}")
+    async def grant(id: str):
+        await app.approvals.grant(id)
+
+    (tmp_path / "page.mjs").write_text(Path(__file__).with_name("ai_sdk_page.mjs").read_text())
+    server = uvicorn.Server(uvicorn.Config(api, log_config=None, lifespan="off"))
+    async with app:
+        listener = socket.create_server(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        served = asyncio.create_task(server.serve([listener]))
+        try:
+            seen = json.loads(await node(tmp_path, "page.mjs", url))
+        finally:
+            server.should_exit = True
+            await served
+
+    def texts(message):
+        return sorted((part["type"], part["text"]) for part in message["parts"] if "text" in part)
+
+    before = [("reasoning", "Looking."), ("text", "Let me see.")]
+    assert texts(seen["live"][1]) == [*before, ("text", "One clean ")]
+    _, message = seen["last"]
+    assert texts(message) == [*before, ("text", "One clean answer.")]
+    assert seen["status"] == "ready"
+    [run], [plan] = of_type(message["parts"], "data-run"), of_type(message["parts"], "data-plan")
+    assert (run["data"]["name"], run["data"]["phase"]) == ("research", "done")
+    assert plan["data"]["items"] == [{"text": "look", "state": "done"}]
+    [tool] = of_type(message["parts"], "tool-send_email")
+    assert (tool["input"], tool["output"]) == ({"to": "ada"}, "sent")
+    assert tool["approval"]["approved"]
+
+
+async def test_a_retry_takes_back_its_text_and_secrets_and_errors_stay_behind(app):
+    @step(retry=Retry(attempts=2, backoff=0.001))
+    async def answer() -> None:
+        current_step().stream(f"Attempt {current_step().attempt}: {KEY}")
+        raise ValueError("in /srv/app.py")
+
+    @app.task
+    async def turn() -> None:
+        emit("odd", {frozenset(): 1})
+        await answer()
+
+    async with serving(app, None, protocol="ai-sdk") as client:
+        found = await chunks(client, await turn.spawn())
+    *_, reset = (at for at, chunk in enumerate(found) if chunk["type"] == "reset-step")
+    assert [c["delta"] for c in of_type(found[reset:], "text-delta")] == ["Attempt 2: [secret]"]
+    assert of_type(found[reset:], "data-event")[0]["unsendable"]
+    assert found[-1] == {"type": "error", "errorText": "ValueError"}
+    assert KEY not in str(found) and "/srv" not in str(found)
+
+
+async def test_a_denial_and_a_forced_cancel_close_their_tool_calls(app):
+    @app.task
+    async def turn() -> None:
+        with suppress(Denied):
+            await require_approval("first")
+        await require_approval("second")
+
+    async with serving(app, None, protocol="ai-sdk") as client:
+        run = await turn.spawn()
+        reading = asyncio.create_task(chunks(client, run))
+        async for event in run.events():
+            if event.name == "requested" and event.data["tool"] == "first":
+                await app.approvals.deny(event.data["id"], "Not now")
+            elif event.name == "requested":
+                await run.cancel(force=True)
+        found = await reading
+    assert [c["reason"] for c in of_type(found, "tool-approval-res")] == ["Not now", "withdrawn"]
+    assert len(of_type(found, "tool-output-denied")) == 2 and found[-1] == {"type": "abort"}
+
+
+@pytest.mark.parametrize("results", [False, True])
+async def test_a_tools_values_are_sent_only_with_results(app, results):
+    @step(name="agent.tool.look_up")
+    async def look_up(query: str) -> dict:
+        return {"api_key": "hunter2", "found": 1}
+
+    @app.task
+    async def turn() -> None:
+        await look_up("owls")
+        await look_up("x" * 230 + " " + KEY * 3)
+
+    async with serving(app, None, protocol="ai-sdk", results=results) as client:
+        found = await chunks(client, await turn.spawn())
+    short, long = of_type(found, "tool-input")
+    output = of_type(found, "tool-output")[0]["output"]
+    assert short["toolName"] == "look_up" and "sk-proj" not in str(long)
+    assert (short["input"], output) == (
+        ({"query": "owls"}, {"api_key": "[secret]", "found": 1}) if results else ({}, None)
+    )
+
+
+async def test_an_actor_gives_its_current_run_and_a_message_ends_before_its_children(app):
+    speaker = Speaker(app)
+
+    @app.task
+    async def endless() -> None:
+        await wait_signal("never")
+
+    @app.task
+    async def turn() -> None:
+        await endless.options(id="endless").spawn()
+
+    async with serving(app, speaker.Chat, protocol="ai-sdk", descendants=True) as client:
+        assert (await client.get("/")).status_code == 204
+        run = await speaker.start()
+        async with client.stream("GET", "/") as response:
+            speaker.end("result", "Hello.")
+            text = (await response.aread()).decode()
+        assert run.id in text and "Hello." in text
+        assert (await client.get("/")).status_code == 204
+        assert (await chunks(client, await turn.spawn()))[-1]["type"] == "finish"
+        await phase(app.get_run("endless"), "waiting")
+        for options in {"protocol": "vercel"}, {"protocol": "ai-sdk", "kinds": ["chunk"]}:
+            with pytest.raises(InvalidArguments, match="protocol"):
+                await app.event_stream(None, run, **options)
+
+
+def pydantic_agent(url, refund):
+    from pydantic_ai import Agent, Tool
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    from perdure.pydantic_ai import Durability
+
+    model = OpenAIChatModel("m", provider=OpenAIProvider(base_url=url, api_key="unused"))
+    tools = [Tool(refund, requires_approval=True)]
+    return Agent(model, name="shop", tools=tools, capabilities=[Durability()]).run
+
+
+def openai_agent(url, refund):
+    from agents import Agent, OpenAIChatCompletionsModel, RunConfig, function_tool
+    from openai import AsyncOpenAI
+
+    from perdure.openai_agents import DurableRunner
+
+    model = OpenAIChatCompletionsModel("m", AsyncOpenAI(base_url=url, api_key="unused"))
+    agent = Agent(name="shop", model=model, tools=[function_tool(refund, needs_approval=True)])
+    return lambda text: DurableRunner().run(
+        agent, text, run_config=RunConfig(tracing_disabled=True)
+    )
+
+
+def langchain_agent(url, refund):
+    from langchain.agents import create_agent
+    from langchain.agents.middleware import HumanInTheLoopMiddleware
+    from langchain_openai import ChatOpenAI
+
+    from perdure.langgraph import durable
+
+    model = ChatOpenAI(model="m", base_url=url, api_key="unused")
+    asking = HumanInTheLoopMiddleware({"refund": True})
+    graph = durable(create_agent(model, [refund], middleware=[asking]), "shop")
+    return lambda text: graph.ainvoke({"messages": [("user", text)]})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [pydantic_agent, openai_agent, langchain_agent])
+async def test_a_frameworks_approved_call_is_one_tool_part(app, make):
+    async def refund(order: str) -> str:
+        """Refund an order."""
+        return f"{order} refunded"
+
+    with ModelServer(lambda r: "Done." if r.results else [("refund", {"order": "A"})]) as model:
+        ask = make(model.url, refund)
+
+        @app.task
+        async def turn() -> None:
+            await ask("Refund A")
+
+        async with serving(app, None, protocol="ai-sdk", results=True) as client:
+            run = await turn.spawn()
+            async for event in run.events():
+                if event.name == "requested":
+                    await app.approvals.grant(event.data["id"])
+            await run.result()
+            found = await chunks(client, run)
+    call, _, _, outcome = of_type(found, "tool-")
+    assert (call["toolName"], call["input"]) == ("refund", {"order": "A"})
+    assert (outcome["toolCallId"], outcome["output"]) == (call["toolCallId"], "A refunded")
