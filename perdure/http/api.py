@@ -23,7 +23,7 @@ from perdure_streams.errors import ConfigError, Unavailable
 
 Authorize = Callable[[Request], Awaitable[Caller | None]]
 
-# Stands in where the token is the authority. It owns nothing but its own project's runs.
+# A webhook's endpoint goes by its token, and not by this. It has a project so that it owns no run.
 _WEBHOOK_SENDER = Caller("webhook", project="perdure.webhook")
 
 
@@ -65,7 +65,7 @@ class HttpApi:
         except ClientDisconnect:
             return None
         except Exception as error:
-            response = problem_of(error).response()
+            response = problem_of(error, self._app.sanitizer).response()
         return await response(scope, receive, send)
 
     async def _answer(self, request: Request) -> Response:
@@ -89,7 +89,7 @@ class HttpApi:
         except (Problem, HTTPException, ClientDisconnect, Unavailable):
             raise
         except Exception as error:  # the app's fault, whatever its class says of a request
-            raise internal(error) from None
+            raise internal(error, self._app.sanitizer) from None
         if caller is None:
             detail = "The request has no valid credentials."
             raise Problem(401, "unauthorized", detail, {"WWW-Authenticate": "Bearer"})

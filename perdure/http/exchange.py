@@ -24,6 +24,7 @@ from perdure_actors.model.definitions import Registry
 from perdure_streams.codec.codec import explain
 from perdure_streams.errors import LimitExceeded
 from perdure_streams.protocol.limits import MIB
+from perdure_streams.redact.sanitizer import Sanitizer
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -35,6 +36,7 @@ class Host(Protocol):
 
     name: str
     registry: Registry
+    sanitizer: Sanitizer
 
     @property
     def client(self) -> Client: ...

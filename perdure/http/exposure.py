@@ -70,12 +70,18 @@ class ExposedCall:
 
     def result_json(self, value: Any) -> bytes:
         """By the annotation, so the fields that only a subclass has are left out."""
-        return self._serializer.to_json(value, by_alias=True, warnings=False)
+        return self._serializer.to_json(value, by_alias=True, warnings=False, fallback=_fields)
 
     @cached_property
     def _serializer(self) -> SchemaSerializer:
         schema = self.definition.signature.result.core_schema
         return SchemaSerializer(schema, {"ser_json_inf_nan": "null"})
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """Pydantic knows nothing of attrs classes. For any other unknown type, this raises."""
+    names = (field.name for field in value.__attrs_attrs__)
+    return {name: getattr(value, name) for name in names if not name.startswith("_")}
 
 
 class Exposure:

@@ -155,7 +155,7 @@ def _call(call: ExposedCall, schemas: _Schemas) -> Json:
 
 
 def _events() -> Json:
-    stream = _content("Server-sent events", {"type": "string"}, "text/event-stream")
+    stream = _content("Server-sent events", {}, "text/event-stream")
     responses = {"200": stream, "204": {"description": "There will be no more events"}}
     return {"parameters": [_LAST_EVENT_ID], "responses": responses}
 

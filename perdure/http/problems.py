@@ -3,14 +3,16 @@
 import json
 import logging
 from collections.abc import Mapping
-from http import HTTPStatus
+from http.client import responses
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from perdure.approvals.types import ApprovalNotFound, ScopeRefused
 from perdure_actors.errors import Busy, Conflict, ProjectErasing, RunFinished, RunNotFound
+from perdure_actors.worker.failure_log import masked
 from perdure_streams.errors import InvalidArguments, LimitExceeded, Unavailable, Unstorable
+from perdure_streams.redact.sanitizer import Sanitizer
 
 log = logging.getLogger("perdure")
 
@@ -32,7 +34,7 @@ class Problem(Exception):
     def response(self) -> Response:
         body = {
             "type": "about:blank",
-            "title": HTTPStatus(self.status).phrase,
+            "title": responses.get(self.status, "Error"),
             "status": self.status,
             "code": self.code,
             "detail": self.detail[:DETAIL_CHARS],
@@ -49,7 +51,7 @@ def invalid(detail: str) -> Problem:
     return Problem(422, "invalid", detail)
 
 
-def problem_of(error: Exception) -> Problem:
+def problem_of(error: Exception, sanitizer: Sanitizer) -> Problem:
     """An error's own text is passed on only where it is made of the request and the schema."""
     later = {"Retry-After": str(RETRY_SECONDS)}
     match error:
@@ -73,15 +75,15 @@ def problem_of(error: Exception) -> Problem:
         case ProjectErasing():
             return Problem(409, "erasing", "The project is being erased, and takes no new work.")
         case LimitExceeded():
-            log.warning("The HTTP API refused a request: %s", error)
+            log.warning("The HTTP API refused a request: %r", sanitizer.text(str(error)))
             return Problem(429, "limit", "The app is at one of its limits. Try later.", later)
         case Unavailable():
-            log.warning("The HTTP API could not answer a request: %s", error)
-            detail = "The app's storage cannot be reached. Send the same request again."
+            log.warning("The HTTP API could not answer a request: %r", sanitizer.text(str(error)))
+            detail = "The app's storage cannot be reached. Retry with the same Idempotency-Key."
             return Problem(503, "unavailable", detail, later)
-    return internal(error)
+    return internal(error, sanitizer)
 
 
-def internal(error: Exception) -> Problem:
-    log.error("The HTTP API failed to answer a request.", exc_info=error)
+def internal(error: Exception, sanitizer: Sanitizer) -> Problem:
+    log.error("The HTTP API failed to answer a request.", exc_info=masked(error, sanitizer))
     return Problem(500, "internal", "The request failed. The server's log has the reason.")

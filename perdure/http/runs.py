@@ -120,6 +120,9 @@ def _idempotency_key(exchange: Exchange) -> str | None:
 
 
 async def _started(exchange: Exchange, record: RunRecord | None) -> Response:
+    if record is not None and record.is_tombstone:
+        detail = "The run with this Idempotency-Key has ended, and is no longer kept."
+        raise Problem(410, "expired", detail)
     if record is None or not _owned(exchange, record):
         raise not_found("run")
     return reply(await _described(exchange, record), 200 if record.finished else 202)
@@ -156,7 +159,7 @@ async def _described(exchange: Exchange, record: RunRecord) -> bytes:
 def _with_result(state: shapes.RunState, call: ExposedCall, result: Any) -> bytes:
     try:
         return b'%s,"result":%s}' % (to_json(state)[:-1], call.result_json(result))
-    except ValueError as error:
+    except Exception as error:  # a serializer may raise anything
         return _without_result(state, error)
 
 
@@ -206,7 +209,7 @@ async def signal_run(exchange: Exchange, id: str, name: str) -> Response:
     except Exception as error:  # a validator may raise anything
         raise invalid(f"The body does not fit the signal {name} ({explain(error)}).") from None
     record = await _own_run(exchange, id)
-    await Run(record.id, exchange.app.registry).signal(name, value)
+    await exchange.app.client.signal(record.id, name, codec.dump(value, f"the signal {name}"))
     return no_content()
 
 

@@ -4,13 +4,16 @@ import asyncio
 import random
 from urllib.parse import quote
 
+import attrs
 import pytest
+from pydantic import Base64Bytes
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from perdure import Actor, App, Budget, ConfigError, handler
+from perdure import Actor, App, Budget, ConfigError, handler, wait_signal
+from perdure.http import Signal
 from tests.http_api.shop import authorize, client, declare, ended, path, pending, problem, start
-from tests.support.processes import phase
+from tests.support.processes import phase, until
 
 pytestmark = pytest.mark.anyio
 
@@ -31,6 +34,38 @@ async def test_arguments_and_results_go_by_their_annotations(shop):
     assert (await start(http, "/tasks/echo", wait=60, value=value))["result"] == value
     run = await start(http, "/tasks/binary", wait=60)
     assert (run["phase"], run["error"], "result" in run) == ("done", "UnsendableResult", False)
+
+
+@attrs.define
+class Sizes:
+    sizes: list[int]
+
+
+async def test_a_validator_that_decodes_runs_once(app):
+    @app.task
+    async def measure(first: Base64Bytes) -> Sizes:
+        return Sizes([len(first), len(await wait_signal("more", Base64Bytes))])
+
+    http = client(app.http_api(authorize, [measure, Signal("more", Base64Bytes)]))
+    async with app.worker():
+        run = await start(http, "/tasks/measure", first="/w==")
+        await http.post(path(run, "signals/more"), json="//8=")
+        assert (await ended(http, run))["result"] == {"sizes": [1, 2]}
+
+
+async def test_a_key_whose_run_has_been_removed_does_not_run_again(app):
+    app.retention = 0.05
+    http = client(app.http_api(authorize, declare(app).exposed), "acme")
+    async with app.worker():
+        run = await start(http, "/tasks/whose", "k", wait=60)
+
+        async def removed():
+            return (await http.get(path(run))).status_code == 404
+
+        await until(removed)
+        for wait in (0, 60):
+            reply = await http.post(f"/tasks/whose?wait={wait}", headers={"Idempotency-Key": "k"})
+            assert problem(reply) == (410, "expired")
 
 
 async def test_a_run_that_outlasts_the_wait_is_started_once_and_takes_a_typed_signal(shop, app):

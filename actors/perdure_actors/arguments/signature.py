@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from inspect import Parameter
 from typing import Any
 
@@ -62,6 +62,14 @@ class _Slot:
                 f"Cannot accept this {type(value).__qualname__} as {self.what} "
                 f"({explain(error)}). {fix}"
             ) from None
+
+    def from_json(self, value: Any) -> Any:
+        """The call validates its arguments too, and a validator that decodes must run only once."""
+        valid = self.coerce(value, from_json=True)
+        with suppress(InvalidArguments):
+            if type(valid) in self.direct or same(self.coerce(valid), valid):
+                return valid
+        return value
 
     def dump(self, value: Any) -> Any:
         try:
@@ -239,7 +247,7 @@ class Signature:
         for name, value in self._bind(args, kwargs).items():
             slot = self._slots[name]
             if not slot.is_default(value):
-                value = slot.each(partial(slot.coerce, from_json=True), value)
+                value = slot.each(slot.from_json, value)
             values[name] = value
         return self.spread(values)
 
