@@ -14,6 +14,7 @@ from typing import Any
 from perdure.approvals.types import APPROVAL
 from perdure_actors.client.events import event_of
 from perdure_actors.model.status import Event
+from perdure_streams.codec.ext_types import Mark
 from perdure_streams.codec.packing import unpack
 from perdure_streams.protocol import entries
 from perdure_streams.protocol.constants import PHASE_CANCELLED, PHASE_FAILED
@@ -233,9 +234,9 @@ class UIMessage:
 def _returned(record: Any) -> Any:
     """What the tool returned, out of the record in which an adapter keeps it."""
     match record:
-        case {"result": {"kind": str(), "result": value}}:  # pydantic-ai
+        case {"value": {"kind": "tool_return", "result": value}}:  # pydantic-ai
             return value
-        case {"value": {"value": {"value": [str(), {"type": "tool", "content": value}]}}}:
+        case {Mark.VALUE: {"value": [str(), {"type": "tool", "content": value}]}}:
             return value  # LangGraph
         case {"value": value}:  # the OpenAI Agents SDK
             return value
