@@ -148,7 +148,8 @@ def limited(receive: Receive, declared: str, limit: int) -> Receive:
             if left >= 0:
                 return message
         detail = f"The body is over the limit of {limit:,} bytes. Send where the data is instead."
-        raise Problem(413, "too_large", detail, {"Connection": "close"})
+        # The connection stays open: a client that is still sending would see only a reset.
+        raise Problem(413, "too_large", detail)
 
     return receive_within_limit
 

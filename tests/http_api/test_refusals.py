@@ -2,12 +2,13 @@
 
 import asyncio
 
+import httpx
 import pytest
 from starlette.exceptions import HTTPException
 
 from perdure import App, InvalidArguments, Unavailable
 from perdure.http import Caller
-from tests.http_api.shop import authorize, client, declare, problem, start
+from tests.http_api.shop import authorize, client, declare, problem, served, start
 from tests.support.processes import until
 
 pytestmark = pytest.mark.anyio
@@ -64,6 +65,13 @@ async def test_a_large_body_is_refused_unread_even_if_authorize_reads_it(shop, a
             reply = await http.post("/tasks/whose", content=endless(), headers=JSON | length)
             assert (problem(reply), len(sent)) == ((413, "too_large"), chunks)
         assert (await http.post("/tasks/whose", content=b"{}".ljust(100), headers=JSON)).is_success
+
+
+async def test_a_client_that_is_still_sending_gets_the_refusal(shop):
+    async with served(shop.api) as url, httpx.AsyncClient(verify=False, trust_env=False) as http:
+        headers = JSON | {"Authorization": "Bearer ada"}
+        reply = await http.post(f"{url}/tasks/echo", content=bytes(30 * 2**20), headers=headers)
+    assert problem(reply) == (413, "too_large")
 
 
 @pytest.mark.redis_only("a history store raises the limit of a payload")
