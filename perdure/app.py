@@ -48,6 +48,7 @@ from perdure_actors.worker.worker import CONCURRENCY, GRACE_SECONDS, LEASE_SECON
 from perdure_streams.errors import ConfigError, InvalidArguments
 from perdure_streams.protocol.ids import actor_address, check_key
 from perdure_streams.redact.sanitizer import Sanitizer
+from perdure_streams.store.operations import fleet
 from perdure_streams.store.servers.topology import CredentialProvider, Topology, open_topology
 from perdure_streams.store.store import Store
 from perdure_supervisor.scheduling.manifest import (
@@ -408,6 +409,10 @@ class App:
         if descendants:
             return tree_events(self.client.store, self.address(cls, key), "", after)
         return actor_events(self.client.store, self.address(cls, key), after)
+
+    async def workers(self) -> list[str]:
+        """The ids of the app's live workers, so that a UI can say when there is none."""
+        return list(await fleet.live_workers(self.client.store))
 
     async def inspect(self, cls: type[A], key: str) -> View[A]:
         """One consistent view of an actor, for a UI that reconnects. It needs no worker."""

@@ -1,17 +1,43 @@
 """The chat's web side. It keeps nothing, so any number can run and any can be restarted."""
 
+import asyncio
 import hashlib
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from fastapi import Body, Cookie, Depends, FastAPI, HTTPException, Request, Response
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
 
 from examples.chat.agent import Chat, app
-from perdure import ApprovalNotFound, RunNotFound
+from perdure import ApprovalNotFound, Run, RunNotFound
+from perdure.http import Caller
+
+STATIC = Path(__file__).with_name("static")
+COOKIE_SECONDS = 400 * 86400  # the longest that browsers allow
+
+
+async def authorize(request: Request) -> Caller | None:
+    """Who may reach which chat. A real application checks its login here.
+
+    Sessions and actors' keys are public in logs and the console, so they get a hash of the cookie.
+    """
+    if not (cookie := request.cookies.get("visitor")):
+        return None
+    visitor = hashlib.sha256(cookie.encode()).hexdigest()[:32]
+    return Caller("the visitor", project="chat", session=visitor, may_approve=True)
+
+
+async def known(request: Request) -> Caller:
+    if caller := await authorize(request):
+        return caller
+    raise HTTPException(401, "Open the page first.")
+
+
+Visitor = Annotated[Caller, Depends(known)]
 
 
 @asynccontextmanager
@@ -21,80 +47,57 @@ async def lifespan(_: FastAPI) -> AsyncIterator[None]:
 
 
 api = FastAPI(lifespan=lifespan, openapi_url=None)
-
-
-async def own_chat(visitor: Annotated[str, Cookie()]) -> str:
-    """Who may reach which chat. A real application checks its login here.
-
-    Actor keys are public in logs and the console, so the key is a hash of the cookie.
-    """
-    return hashlib.sha256(visitor.encode()).hexdigest()[:32]
-
-
-Key = Annotated[str, Depends(own_chat)]
+# Sending, stopping, approving and the feed. Each visitor's Chat/main is an actor of their own.
+api.mount("/api", app.http_api(authorize, expose=[Chat.say]))
+api.mount("/static", StaticFiles(directory=STATIC))
 
 
 @api.get("/")
 async def page(request: Request) -> Response:
-    response = FileResponse(Path(__file__).with_name("index.html"))
-    response.headers["Cache-Control"] = "no-store"
-    if "visitor" not in request.cookies:
-        response.set_cookie("visitor", secrets.token_hex(16), httponly=True, samesite="strict")
+    response = FileResponse(STATIC / "index.html", headers={"Cache-Control": "no-store"})
+    # No other site may frame the page, and lead a click onto Allow.
+    response.headers["Content-Security-Policy"] = "default-src 'self'; frame-ancestors 'none'"
+    # A strict cookie is not sent with a link from another site, so this would then replace it.
+    response.set_cookie(
+        "visitor",
+        request.cookies.get("visitor") or secrets.token_hex(16),
+        max_age=COOKIE_SECONDS,
+        secure=request.url.scheme == "https",
+        httponly=True,
+        samesite="lax",
+    )
     return response
 
 
 @api.get("/chat")
-async def chat(key: Key) -> dict[str, Any]:
-    view = await app.inspect(Chat, key)
+async def chat(visitor: Visitor) -> dict[str, Any]:
+    view, masked = await app.inspect(Chat, visitor.scoped("main")), app.sanitizer.for_browser
     return {
-        "history": app.sanitizer.for_browser([m.model_dump() for m in view.state.history]),
+        "history": masked([message.model_dump() for message in view.state.history]),
         "answer": "".join(streamed.text for streamed in view.streamed if not streamed.finished),
-        "busy": bool(view.active or view.queued),
+        "active": view.active and view.active.id,
+        "waiting": masked(await asyncio.gather(*map(text_of, view.queued))),
         "approvals": view.approvals,
         "cursor": view.cursor,
     }
 
 
-@api.get("/chat/events")
-async def events(key: Key, request: Request) -> Response:
-    kinds = ["message", "chunk", "reset", "state", "approval", "end"]
-    return await app.event_stream(request, Chat, key, kinds=kinds)
+async def text_of(message: Run[object]) -> str:
+    """A run's first event has its arguments."""
+    with suppress(RunNotFound, StopAsyncIteration):  # the chat has been deleted meanwhile
+        return str((await anext(message.events())).data["text"])
+    return ""
 
 
-@api.post("/chat/messages", status_code=202)
-async def say(
-    key: Key, text: Annotated[str, Body(embed=True, min_length=1, max_length=10_000)]
-) -> None:
-    await Chat.ref(key).say.options(session=key).send(text)
-
-
-@api.post("/chat/stop", status_code=202)
-async def stop(key: Key) -> None:
-    view = await app.inspect(Chat, key)
-    for run in filter(None, [*view.queued, view.active]):
-        with suppress(RunNotFound):  # the chat has been deleted meanwhile
-            await run.cancel()
-
-
-@api.post("/chat/approvals/{id}", status_code=204)
-async def decide(
-    key: Key, id: str, answer: Annotated[Literal["once", "session", "deny"], Body(embed=True)]
-) -> None:
-    if all(request.id != id for request in (await app.inspect(Chat, key)).approvals):
-        raise HTTPException(404, "This chat is not waiting for that approval.")
-    try:
-        if answer == "deny":
-            await app.approvals.deny(id, by="the visitor")
-        else:
-            await app.approvals.grant(id, answer, expires_in=3600, by="the visitor")
-    except ApprovalNotFound as error:
-        raise HTTPException(409, "It has been answered already.") from error
+@api.get("/chat/served", dependencies=[Depends(known)])
+async def is_served() -> bool:
+    return bool(await app.workers())
 
 
 @api.delete("/chat", status_code=204)
-async def delete(key: Key) -> None:
-    await app.delete(Chat, key)
+async def delete(visitor: Visitor) -> None:
+    await app.delete(Chat, visitor.scoped("main"))
     # The next chat has the same session, and must not inherit what this one was allowed.
-    for grant in await app.approvals.grants(session=key):
+    for grant in await app.approvals.grants(project=visitor.project, session=visitor.session):
         with suppress(ApprovalNotFound):
             await app.approvals.revoke(grant.id)
