@@ -42,7 +42,7 @@ from perdure_actors.model.context import context_for, in_handler
 from perdure_actors.model.definitions import Registry
 from perdure_actors.model.options import DEFAULT_QUEUE
 from perdure_actors.model.propagation import Propagation
-from perdure_actors.model.status import Event, Usage
+from perdure_actors.model.status import Event, Status, Usage
 from perdure_actors.replay.live_state import read_only
 from perdure_actors.worker.worker import CONCURRENCY, GRACE_SECONDS, LEASE_SECONDS, Worker
 from perdure_streams.errors import ConfigError, InvalidArguments
@@ -428,17 +428,19 @@ class App:
         results: bool = False,
         descendants: bool = False,
         protocol: Literal["perdure", "ai-sdk"] = "perdure",
+        include: Callable[[Status], bool] | None = None,
     ) -> "Response":
         """Server-sent events of a run, or of the actor with this key. Authorise the reader first.
 
         They start after `Last-Event-ID`, or else the query's `after`. Secrets are masked. Without
         `kinds` they are those that a UI needs, and without `results` a run's end has no value.
-        `descendants` adds the runs below. The protocol "ai-sdk" gives one run as a UI message.
+        `descendants` adds the runs below, but for a branch whose top `include` is false of.
+        The protocol "ai-sdk" gives one run as a UI message.
         """
         from perdure.agents.sse import Options, respond  # workers need not load a web framework
 
         address, run_id = (None, of.id) if isinstance(of, Run) else (self.address(of, key), "")
-        options = Options(kinds, results, descendants, protocol)
+        options = Options(kinds, results, descendants, protocol, include)
         return await respond(self.client.store, request, address, run_id, options)
 
     def http_api(

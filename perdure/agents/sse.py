@@ -23,6 +23,7 @@ from perdure_actors.client.queries import read_actor_log
 from perdure_actors.client.reader import waiting_mail
 from perdure_actors.client.tree_cursors import plain_number
 from perdure_actors.client.tree_feed import Passage, TreeFeed
+from perdure_actors.client.tree_members import Include
 from perdure_actors.errors import RunNotFound
 from perdure_actors.model.status import Event
 from perdure_streams.errors import HistoryTrimmed, InvalidArguments
@@ -49,6 +50,7 @@ class Options:
     results: bool = False
     descendants: bool = False
     protocol: str = "perdure"
+    include: Include | None = None
 
     def __post_init__(self) -> None:
         if self.protocol not in ("perdure", "ai-sdk"):
@@ -117,7 +119,7 @@ class _Source:
         self._store, self._address, self._record, self._only = store, address, record, options.only
         self._tree, has_ids = None, options.protocol == "perdure"
         if options.descendants:
-            self._tree = TreeFeed(store, address, record, self._texts_of, has_ids)
+            self._tree = TreeFeed(store, address, record, self._texts_of, has_ids, options.include)
         self._texts: list[MaskedTexts] = []
         self._cursor, self._repeats = "0", False
 

@@ -236,8 +236,13 @@ async def actor_events(exchange: Exchange, type: str, key: str) -> Response:
 
 async def _events(exchange: Exchange, *subject: object) -> Response:
     query = exchange.query(shapes.EventsQuery)
-    options = query.model_dump(exclude={"after"}, exclude_defaults=True)
-    response: Response = await exchange.app.event_stream(exchange.request, *subject, **options)
+    response: Response = await exchange.app.event_stream(
+        exchange.request,
+        *subject,
+        descendants=query.descendants,
+        protocol=query.protocol,
+        include=exchange.caller.owns,
+    )
     if response.status_code == 404:
         raise not_found("run")
     if response.status_code >= 400:

@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import anyio
 import pytest
 from pydantic import BaseModel, Field, create_model
 
@@ -65,6 +66,24 @@ async def test_a_generated_client_starts_a_run_follows_it_and_approves(shop, tmp
     }
 
 
+def with_short_streams(site):
+    """schemathesis reads a reply to its end, which a stream of events need not have."""
+
+    async def shortened(scope, receive, send):
+        with anyio.CancelScope() as limit:
+
+            async def watch(message):
+                if b"event-stream" in dict(message.get("headers", ())).get(b"content-type", b""):
+                    limit.deadline = anyio.current_time() + 0.02
+                await send(message)
+
+            await site(scope, receive, watch)
+        if limit.cancelled_caught:
+            await send({"type": "http.response.body"})
+
+    return shortened
+
+
 @pytest.mark.slow
 async def test_schemathesis_finds_no_server_error_and_no_reply_off_the_schema(shop, app, tmp_path):
     shop.api.end_waits()  # or a generated `wait` would take minutes
@@ -74,12 +93,11 @@ async def test_schemathesis_finds_no_server_error_and_no_reply_off_the_schema(sh
         '[parameters]\n"path.id" = { dictionary = "runs", probability = 0.5 }\n'
     )
     checks = "not_a_server_error,content_type_conformance,response_schema_conformance"
-    async with served(shop.api) as url:
+    async with served(with_short_streams(shop.api)) as url:
         child = await asyncio.create_subprocess_exec(
             Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json",
             "--header", "Authorization: Bearer acme", "--checks", checks, "--seed", "1",
             "--phases", "coverage,fuzzing", "--max-examples", "10",
-            "--exclude-path", "/actors/Chat/{key}/events",  # that stream has no end
             cwd=tmp_path, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.STDOUT,
         )  # fmt: skip
         try:

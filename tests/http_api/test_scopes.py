@@ -8,7 +8,19 @@ import pytest
 
 from perdure import InvalidArguments, LimitExceeded
 from perdure.http import Caller, routes
-from tests.http_api.shop import CALLERS, ended, first_event, path, pending, problem, served, start
+from tests.http_api.shop import (
+    CALLERS,
+    authorize,
+    client,
+    draft,
+    ended,
+    first_event,
+    path,
+    pending,
+    problem,
+    served,
+    start,
+)
 from tests.support.processes import phase
 
 pytestmark = pytest.mark.anyio
@@ -91,6 +103,29 @@ async def test_a_project_sees_its_sessions_and_what_python_started_for_it(shop):
         http = shop.http(name)
         assert {each["id"] for each in (await http.get("/runs")).json()["runs"]} == ids
         assert {id for id in seen["root"] if (await http.get(path({"id": id}))).is_success} == ids
+
+
+async def test_a_feed_has_only_the_descendants_that_are_the_callers(app):
+    @app.task
+    async def child(text: str) -> None:
+        await draft(text)
+
+    @app.task
+    async def parent() -> None:
+        await child("hers")
+        await child.options(session="two")("another session's")
+        await child.options(project="globex")("another project's")
+
+    api = app.http_api(authorize, [parent])
+    texts = ["hers", "another session's", "another project's"]
+    async with app.worker():
+        run = await start(client(api, "ada"), "/tasks/parent", wait=60)
+        for name, count in {"ada": 1, "acme": 2, "root": 3}.items():
+            for protocol in ("perdure", "ai-sdk"):
+                query = {"descendants": True, "protocol": protocol}
+                reply = await client(api, name).get(path(run, "events"), params=query)
+                assert [text for text in texts if text in reply.text] == texts[:count]
+                assert ("[DONE]" in reply.text) == (protocol == "ai-sdk")
 
 
 async def test_an_id_that_python_gave_to_anothers_run_does_not_hand_out_its_result(shop):

@@ -17,7 +17,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from perdure_actors.client import events
 from perdure_actors.client.texts import Texts
-from perdure_actors.client.tree_members import Member, Tree, starts_run
+from perdure_actors.client.tree_members import Include, Member, Tree, starts_run
 from perdure_actors.model.status import Event
 from perdure_actors.replay.journal import CALL, WATCH
 from perdure_streams.errors import InvalidArguments
@@ -95,9 +95,10 @@ class TreeFeed(Generic[T]):
         record: RunRecord | None,
         texts: Callable[[str, int, str], T],
         cursors: bool = True,
+        include: Include | None = None,
     ) -> None:
         self._store, self._new_texts, self._has_cursors = store, texts, cursors
-        self._tree = Tree(store, address, record)
+        self._tree = Tree(store, address, record, include)
         self._restored: list[_Reading[T]] = []
         self._streams: dict[str, _Stream[T]] = {}
         #: The first entry of each buffer, the earliest first. A child goes before its parent.

@@ -5,11 +5,13 @@ end. One that has failed or was cancelled stays while its parent may yet resume 
 """
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeGuard
 
+from perdure_actors.client.queries import status_of
 from perdure_actors.client.tree_cursors import ROOT, Cursors, Row, plain_number, rows_at
+from perdure_actors.model.status import Status
 from perdure_actors.replay.journal import STARTING
 from perdure_streams.errors import HistoryTrimmed
 from perdure_streams.protocol import entries as kinds
@@ -20,6 +22,9 @@ from perdure_streams.store.operations.reading import RunRecord
 from perdure_streams.store.store import Store
 
 RECORDS_AT_ONCE = 500
+
+#: Says whether a child joins the tree. One that does not takes the runs below it along.
+Include = Callable[[Status], bool]
 
 _TURNS = (kinds.Resume, kinds.End)
 
@@ -56,9 +61,11 @@ def starts_run(entry: Entry) -> TypeGuard[kinds.Ask]:
 class Tree:
     """The members of one reader's feed, which it keeps in step with the reader's cursor."""
 
-    def __init__(self, store: Store, address: str, record: RunRecord | None) -> None:
+    def __init__(
+        self, store: Store, address: str, record: RunRecord | None, include: Include | None
+    ) -> None:
         """Its root is the run with this record, or else the actor."""
-        self._store, self._address, self._record = store, address, record
+        self._store, self._address, self._record, self._include = store, address, record, include
         self.cursors = Cursors(store)
         self.members: dict[str, Member] = {}
         #: How many of them have not ended.
@@ -165,7 +172,8 @@ class Tree:
         """An id can name another tree's run. And an actor at the root has all its own already."""
         is_covered = self._record is None and record.actor == self._address
         is_child = record.parent == ask.run and not record.is_tombstone
-        return is_child and not is_covered
+        is_wanted = self._include is None or self._include(status_of(record, self._store.vault))
+        return is_child and is_wanted and not is_covered
 
     async def _records(self, ids: Iterable[str]) -> dict[str, RunRecord]:
         wanted, found = list(dict.fromkeys(ids)), dict[str, RunRecord]()
