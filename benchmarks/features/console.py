@@ -3,7 +3,7 @@
 import asyncio
 import time
 from statistics import median
-from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
+from urllib.request import ProxyHandler, build_opener
 
 from benchmarks.features import Figure
 from benchmarks.features._stored import stored_runs
@@ -25,9 +25,10 @@ PAGES = {
     f"a run of {STEPS:,} steps": ("/run?id=long", f"number={STEPS - 1}"),
     f"a run with {CHILDREN:,} children": ("/run?id=wide", "More children"),
     "the actors": ("/actors", "Chat"),
-    f"an actor after {TURNS:,} messages": ("/actor?type=Chat&key=k", "turn 0"),
-    "that actor halfway through": (f"/actor?type=Chat&key=k&at={TURNS}", "turn 0"),
+    f"an actor after {TURNS:,} messages": ("/actor?type=Chat&key=k", f"turn {TURNS - 1}"),
+    "that actor halfway through": (f"/actor?type=Chat&key=k&at={TURNS}", "turn "),
     f"the inbox, with {APPROVALS} requests": ("/approvals", "Approve once"),
+    "the projects": ("/projects", "Cost by day"),
     "the schedules": ("/schedules", "Schedules"),
     "the workers": ("/workers", "Workers"),
 }
@@ -72,8 +73,8 @@ async def _add_large_runs(app: App) -> None:
 
 
 def _time_pages(url: str) -> dict[str, float]:
-    browser = build_opener(ProxyHandler({}), HTTPCookieProcessor())
-    browser.open(url).close()
+    browser = build_opener(ProxyHandler({}))
+    browser.addheaders = [("Authorization", "Bearer " + url.partition("?token=")[2])]
 
     def fetch(path: str, says: str) -> float:
         began = time.perf_counter()

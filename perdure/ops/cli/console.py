@@ -27,11 +27,19 @@ def console(
     allow_host: Annotated[
         list[str] | None, typer.Option(help="Another name that the console is reached by.")
     ] = None,
+    user_header: Annotated[
+        str | None,
+        typer.Option(
+            envvar="PERDURE_CONSOLE_USER_HEADER",
+            help="The header in which a proxy names the person, like X-Forwarded-User.",
+        ),
+    ] = None,
 ) -> None:
     """Serve the web console."""
 
     async def serve(app: App) -> None:
-        serving = asyncio.create_task(serve_console(app, host, port, token, allow_host or ()))
+        settings = (host, port, token, allow_host or (), user_header)
+        serving = asyncio.create_task(serve_console(app, *settings))
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
         with suppress(asyncio.CancelledError):

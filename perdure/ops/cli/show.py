@@ -23,12 +23,11 @@ from perdure.ops.cli.output import (
     table,
     text,
 )
-from perdure.ops.inspect.queueing import why_queued
+from perdure.ops.inspect.queueing import why_idle
 from perdure.ops.inspect.spans import Span
 from perdure.ops.inspect.text import duration
 from perdure.ops.inspect.timeline import Timeline, timeline
 from perdure.ops.inspect.tree import Node, tree
-from perdure_actors.client.stuck import why_stuck
 from perdure_actors.model.status import Phase
 from perdure_streams.protocol.tags import tag_lines
 
@@ -70,8 +69,7 @@ def show(
         root = await tree(app.client.store, run)
         children = [child.status.id for child in root.children]
         line.status = replace(line.status, children=children)
-        queued = await why_queued(app.client.store, [line.status])
-        return line, root, queued.get(run) or await why_stuck(app.client.store, run)
+        return line, root, await why_idle(app.client.store, line.status)
 
     line, root, advice = connected(existing_app(app), read)
     if as_json:

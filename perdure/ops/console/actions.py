@@ -1,5 +1,7 @@
 """What the console can change. Each action answers with one line, which the page shows."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -8,9 +10,14 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from perdure.ops.console.rendering import app_of
+from perdure.approvals.client import Approvals
+from perdure.approvals.types import ApprovalNotFound
+from perdure.ops.console.inputs import amount, app_of, person, whole_number
+from perdure.ops.console.passes import same
+from perdure.ops.inspect.approvals import outcome, proof_of_revealing
 from perdure.ops.strict_json import load_json
 from perdure_actors.api.run import Run
+from perdure_actors.model.options import Budget
 from perdure_streams.protocol.limits import MIB
 
 FORM_BYTES = MIB
@@ -22,7 +29,7 @@ async def _form(request: Request) -> dict[str, str]:
     async for piece in request.stream():
         body += piece
         if len(body) > FORM_BYTES:
-            raise HTTPException(413, "The console takes up to 1 MiB. Send this from Python.")
+            raise HTTPException(413, "The console takes up to 1 MiB. A program can send more.")
     return dict(parse_qsl(body.decode(errors="replace")))
 
 
@@ -32,6 +39,18 @@ def _id(request: Request) -> str:
 
 def _run(request: Request) -> Run[Any]:
     return app_of(request).get_run(_id(request))
+
+
+def _decider(request: Request) -> str:
+    if (header := request.app.state.user_header) is None:
+        return APPROVER
+    if (name := person(request)) is None:
+        raise HTTPException(
+            403,
+            f"Nothing was decided, since the header {header} does not name one person. "
+            "Open the console through its proxy.",
+        )
+    return name
 
 
 async def cancel(request: Request) -> Response:
@@ -57,24 +76,77 @@ async def signal(request: Request) -> Response:
     return PlainTextResponse("Signal sent.")
 
 
+@asynccontextmanager
+async def _deciding(request: Request) -> AsyncIterator[Approvals]:
+    """Tells one who comes too late who answered first, and how."""
+    app = app_of(request)
+    try:
+        yield app.approvals
+    except ApprovalNotFound:
+        how = await outcome(app, _id(request), request.query_params.get("run", ""))
+        if how is None:
+            how = "No request with this id is pending: it was answered, or its run has gone on"
+        else:
+            how = f"Your answer was not used. This request was already {how}"
+        raise HTTPException(400, how.removesuffix(".") + ".") from None
+
+
 async def grant(request: Request) -> Response:
-    scope: Any = (await _form(request)).get("scope", "once")
-    await app_of(request).approvals.grant(_id(request), scope=scope, by=APPROVER)
-    return PlainTextResponse("Approved.")
+    form, by, id = await _form(request), _decider(request), _id(request)
+    scope: Any = form.get("scope", "once")
+    lasts = None if scope == "once" else whole_number(form, "expires_in")
+    async with _deciding(request) as approvals:
+        is_seen = same(form.get("revealed", ""), proof_of_revealing(app_of(request), id))
+        if not is_seen and (await approvals.get(id)).masked:
+            raise HTTPException(400, "A mask hides part of this request. Reveal it first.")
+        await approvals.grant(id, scope, lasts, by)
+    return PlainTextResponse("Approved." if scope == "once" else f"Allowed for this {scope}.")
 
 
 async def deny(request: Request) -> Response:
-    reason = (await _form(request)).get("reason", "")
-    await app_of(request).approvals.deny(_id(request), reason, by=APPROVER)
+    reason, by = (await _form(request)).get("reason", ""), _decider(request)
+    async with _deciding(request) as approvals:
+        await approvals.deny(_id(request), reason, by)
     return PlainTextResponse("Denied.")
 
 
 async def revoke(request: Request) -> Response:
-    await app_of(request).approvals.revoke(_id(request), by=APPROVER)
+    try:
+        await app_of(request).approvals.revoke(_id(request), _decider(request))
+    except ApprovalNotFound:
+        raise HTTPException(400, "This grant has already been revoked, or has ended.") from None
     return PlainTextResponse("Revoked.")
 
 
-ROUTES = [
-    Route(f"/{action.__name__}", action, methods=["POST"])
-    for action in (cancel, resume, signal, grant, deny, revoke)
-]
+def _more(form: dict[str, str]) -> tuple[int, float]:
+    tokens, cost = whole_number(form, "tokens") or 0, amount(form, "cost") or 0
+    if not (tokens or cost):
+        raise HTTPException(400, "Give an amount over 0 to top up by.")
+    return tokens, cost
+
+
+async def top_up_run(request: Request) -> Response:
+    await _run(request).top_up(*_more(await _form(request)))
+    return PlainTextResponse("Topped up. If its budget has stopped the run, resume it.")
+
+
+async def top_up_project(request: Request) -> Response:
+    await app_of(request).projects.top_up(_id(request), *_more(await _form(request)))
+    return PlainTextResponse("Topped up for this period.")
+
+
+async def set_project(request: Request) -> Response:
+    form = await _form(request)
+    tokens, cost = whole_number(form, "tokens"), amount(form, "cost")
+    weight, slots = amount(form, "weight"), whole_number(form, "concurrency")
+    if slots is not None and not 0 < slots < 1e9:
+        raise HTTPException(400, "Allow 1 run or more at once, or leave that empty for no cap.")
+    budget = None if tokens is None and cost is None else Budget(tokens, cost)
+    terms: dict[str, Any] = {name: form[name] for name in ("per", "tz", "on_spent") if name in form}
+    weight = 1 if weight is None else weight
+    await app_of(request).projects.set(_id(request), weight, slots, budget, **terms)
+    return PlainTextResponse("Saved.")
+
+
+_ACTIONS = (cancel, resume, signal, grant, deny, revoke, top_up_run, top_up_project, set_project)
+ROUTES = [Route(f"/{action.__name__}", action, methods=["POST"]) for action in _ACTIONS]

@@ -11,37 +11,38 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from perdure.ops.console.rendering import app_of, link, page
+from perdure.ops.console.inputs import app_of, store_of, whole_number
+from perdure.ops.console.projects import project, projects
+from perdure.ops.console.rendering import link, page
+from perdure.ops.inspect.actors import lately_used, state_at
+from perdure.ops.inspect.approvals import Revealed, show_undelivered
+from perdure.ops.inspect.queueing import why_idle, why_queued
+from perdure.ops.inspect.schedules import track_records
+from perdure.ops.inspect.text import parse_time
 from perdure.ops.inspect.timeline import timeline
 from perdure.ops.inspect.tree import tree
-from perdure.ops.inspect.views import sanitized, state_view
-from perdure_actors.client.listing import EXACT, Filter, candidates, newest_ids
-from perdure_actors.client.queries import status_of, stored_state
+from perdure.ops.inspect.views import sanitized
+from perdure_actors.client.listing import EXACT, Filter, actor_keys, candidates
 from perdure_actors.model.status import Status
-from perdure_streams.errors import HistoryTrimmed, HistoryUnavailable
+from perdure_streams.errors import (
+    HistoryTrimmed,
+    HistoryUnavailable,
+    InvalidArguments,
+    LimitExceeded,
+)
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry
-from perdure_streams.protocol.ids import actor_address, check_key, home
+from perdure_streams.protocol.ids import actor_address, check_key
 from perdure_streams.protocol.tags import parse_tags
 from perdure_streams.store import masks
 from perdure_streams.store.operations import fleet, reading
 from perdure_streams.store.store import Store
 
 ROWS = 50
+KEYS = 200
 MOST_CANDIDATES = 500
 NEARBY_EVENTS = 12
 _END = 2**53
-
-
-def _store(request: Request) -> Store:
-    return app_of(request).client.store
-
-
-def _number(request: Request, name: str) -> int | None:
-    text = request.query_params.get(name)
-    if text and not (text.isdecimal() and len(text) < 17):
-        raise HTTPException(400, f"{name} must be a whole number, 0 or more.")
-    return int(text) if text else None
 
 
 async def _newest(
@@ -75,7 +76,7 @@ async def _workers(store: Store) -> list[dict[str, Any]]:
 
 
 async def overview(request: Request) -> Response:
-    store = _store(request)
+    store = store_of(request)
     counts, workers, approvals, recent, parked, failed = await asyncio.gather(
         reading.counts(store),
         _workers(store),
@@ -103,46 +104,61 @@ async def overview(request: Request) -> Response:
 
 
 async def runs(request: Request) -> Response:
-    store = _store(request)
-    chosen = {name: request.query_params.get(name) or None for name in (*EXACT, "tag")}
-    exact: dict[str, Any] = {name: chosen[name] for name in EXACT}
-    where = Filter(**exact, tags=parse_tags([chosen["tag"]]) if chosen["tag"] else None)
-    counts = await reading.counts(store)
-    before = _number(request, "before") or _END
-    found, more = await _newest(store, where, ROWS, before)
+    store, query = store_of(request), request.query_params
+    chosen: dict[str, Any] = {name: query.get(name) or None for name in (*EXACT, "since", "until")}
+    chosen["tag"] = [word for word in query.getlist("tag") if word]
+    names = sorted({name for name, _ in await reading.counts(store)} | {query.get("name") or ""})
+    values = {"chosen": chosen, "names": list(filter(None, names))}
+    try:
+        where = _filter(chosen)
+    except (InvalidArguments, LimitExceeded) as error:
+        # The form stays, so that the mistake can be corrected.
+        return page(request, "runs", 400, mistake=str(error), **values)
+    found, more = await _newest(store, where, ROWS, whole_number(query, "before") or _END)
     older = more and link("/runs", **chosen, before=more)
-    names = sorted({name for name, _ in counts} | {chosen["name"] or ""} - {""})
-    return page(request, "runs", runs=found, chosen=chosen, older=older, names=names)
+    reasons = await why_queued(store, found)
+    return page(request, "runs", mistake=None, runs=found, reasons=reasons, older=older, **values)
+
+
+def _filter(chosen: dict[str, Any]) -> Filter:
+    since, until = (chosen[name] and parse_time(chosen[name]) for name in ("since", "until"))
+    tags = parse_tags(chosen["tag"]) or None
+    return Filter(**{name: chosen[name] for name in EXACT}, tags=tags, since=since, until=until)
 
 
 async def run(request: Request) -> Response:
-    store, run_id = _store(request), request.query_params.get("id", "")
-    after = _number(request, "after")
+    store, run_id = store_of(request), request.query_params.get("id", "")
+    after = whole_number(request.query_params, "after")
     line, root = await asyncio.gather(timeline(store, run_id, after), tree(store, run_id))
-    return page(request, "run", line=line, run=line.status, root=root, after=after)
+    await show_undelivered(app_of(request), line)
+    reason = await why_idle(store, line.status)
+    return page(request, "run", line=line, run=line.status, root=root, after=after, reason=reason)
 
 
 async def actors(request: Request) -> Response:
-    store = _store(request)
-    handlers = {name for name, _ in await reading.counts(store) if "." in name}
-    lists = await asyncio.gather(*(newest_ids(store, Filter(name=name)) for name in handlers))
-    # The id of a message begins with its actor's address.
-    latest: dict[str, str] = {}
-    for _, run_id in sorted((row for rows in lists for row in rows), reverse=True):
-        latest.setdefault(home(run_id), run_id)
-    ids = list(latest.values())[:ROWS]
-    records = await reading.run_records(store, ids)
-    found = [status_of(records[run_id], store.vault) for run_id in ids if run_id in records]
-    messages = [status for status in found if not status.address.startswith("/")]
-    types = sorted({name.partition(".")[0] for name in handlers})
-    return page(request, "actors", latest=messages, types=types)
+    store, query = store_of(request), request.query_params
+    names = {name for name, _ in await reading.counts(store) if "." in name}
+    # The name of a task may have a dot in it too.
+    known = app_of(request).registry
+    handlers = {
+        n for n in names if n.partition(".")[0] in known.actors or n not in known.definitions
+    }
+    types = {name.partition(".")[0] for name in handlers}
+    values = {"types": sorted(types), "kind": query.get("type"), "key": query.get("key", "")}
+    if kind := query.get("type"):
+        prefix, after = query.get("key", ""), query.get("after", "")
+        keys = [key async for key in actor_keys(store, kind, prefix, None) if key > after]
+        more = keys[KEYS:] and link("/actors", type=kind, key=prefix, after=keys[KEYS - 1])
+        return page(request, "actors", keys=keys[:KEYS], more=more, **values)
+    latest, quiet = await lately_used(store, handlers, ROWS)
+    return page(request, "actors", latest=latest, quiet=quiet, **values)
 
 
 async def actor(request: Request) -> Response:
-    store, query = _store(request), request.query_params
+    store, query = store_of(request), request.query_params
     kind = check_key("The actor's type", query.get("type", ""))
     key = check_key("The actor's key", query.get("key", ""))
-    address, wanted = actor_address(kind, key), _number(request, "at")
+    address, wanted = actor_address(kind, key), whole_number(query, "at")
     extent = await reading.read(store, address, 1, 1)
     if extent is None:
         raise HTTPException(404, f"There is no {kind} with the key {key}. Check both.")
@@ -151,13 +167,12 @@ async def actor(request: Request) -> Response:
     low = max(min(at - NEARBY_EVENTS, top - 2 * NEARBY_EVENTS), 0)
     nearby = await reading.read(store, address, low, low + 2 * NEARBY_EVENTS)
     try:
-        stored, version = await stored_state(store, address, at)
-        state = state_view(stored, store.vault.sanitizer)
+        state = await state_at(app_of(request), address, at)
     except HistoryTrimmed:
-        state, version = None, 0
+        state = None
     events = [(entry, _changes_state(entry)) for entry in (nearby.page.entries if nearby else ())]
     values = {"kind": kind, "key": key, "at": at, "top": top, "pinned": wanted is not None}
-    return page(request, "actor", state=state, version=version, events=events, **values)
+    return page(request, "actor", state=state, events=events, **values)
 
 
 def _changes_state(entry: Entry) -> bool:
@@ -171,8 +186,12 @@ async def approvals(request: Request) -> Response:
     pending, grants = await asyncio.gather(
         app.approvals.pending(**chosen, limit=ROWS + 1), app.approvals.grants(**chosen)
     )
+    asked = {each.id for each in pending[:ROWS]}.intersection(query.getlist("reveal"))
+    revealed = {id: await Revealed.of(app, id) for id in asked}
     values = {"more": len(pending) > ROWS, "grants": grants[-ROWS:], "standing": len(grants)}
-    return page(request, "approvals", requests=pending[:ROWS], chosen=chosen, **values)
+    return page(
+        request, "approvals", requests=pending[:ROWS], revealed=revealed, chosen=chosen, **values
+    )
 
 
 async def schedules(request: Request) -> Response:
@@ -183,27 +202,34 @@ async def schedules(request: Request) -> Response:
     )
     more = found[ROWS:] and link("/schedules", project=project, after=found[ROWS - 1].id)
     values = {"services": services, "project": project, "more": more}
-    return page(request, "schedules", schedules=found[:ROWS], **values)
+    records = await track_records(store_of(request), found[:ROWS])
+    return page(request, "schedules", schedules=found[:ROWS], records=records, **values)
 
 
 async def workers(request: Request) -> Response:
-    return page(request, "workers", workers=await _workers(_store(request)))
+    return page(
+        request, "workers", workers=await _workers(store_of(request)), silent_ms=fleet.SILENT_MS
+    )
+
+
+async def _pass(request: Request) -> Response:
+    """Nothing but the header that the guard adds, so that signing in needs no server."""
+    return Response(status_code=204)
 
 
 def _route(path: str, view: Callable[[Request], Awaitable[Response]]) -> Route:
     async def respond(request: Request) -> Response:
         # A console outlives deploys, and each may add secret names and patterns.
-        store = _store(request)
+        store = store_of(request)
         await masks.refresh(store, store.vault)
         return await view(request)
 
     return Route(path, respond)
 
 
+_VIEWS = (runs, run, actors, actor, approvals, projects, project, schedules, workers)
 ROUTES = [
+    Route("/pass", _pass),
     _route("/", overview),
-    *(
-        _route(f"/{view.__name__}", view)
-        for view in (runs, run, actors, actor, approvals, schedules, workers)
-    ),
+    *(_route(f"/{view.__name__}", view) for view in _VIEWS),
 ]

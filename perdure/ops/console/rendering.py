@@ -6,13 +6,14 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 
-from perdure.app import App
-from perdure.ops.inspect.advice import for_operators
-from perdure.ops.inspect.text import ago, duration, harmless
+from perdure.ops.console.inputs import app_of, person
+from perdure.ops.inspect.advice import for_page
+from perdure.ops.inspect.text import ago, duration, harmless, local_time
 from perdure.ops.inspect.views import jsonable
 from perdure_actors.errors import RunNotFound
 from perdure_actors.model.status import Phase, moment
@@ -23,34 +24,46 @@ _CODES: dict[type[Exception], int] = {RunNotFound: 404, Unavailable: 503}
 _TITLES = {404: "Not found", 503: "The server cannot be reached"}
 
 
-def app_of(request: Request) -> App:
-    app: App = request.app.state.app
-    return app
-
-
-def link(path: str, /, **query: object) -> str:
+def link(path: str, /, *pairs: tuple[str, str], **query: object) -> str:
     """Ids go in the query: a browser would resolve the slashes and dots of one in a path."""
-    given = {name: value for name, value in query.items() if value not in (None, "")}
-    return quote(path) + ("?" + urlencode(given) if given else "")
+    given = [pair for pair in (*pairs, *query.items()) if pair[1] not in (None, "", [])]
+    return quote(path) + ("?" + urlencode(given, doseq=True) if given else "")
 
 
 def milliseconds(time: datetime | float) -> int:
     return round(time.timestamp() * 1000 if isinstance(time, datetime) else time)
 
 
-def stamp(time: datetime | float) -> str:
-    return f"{moment(milliseconds(time)):%Y-%m-%d %H:%M:%S} UTC"
+def stamp(time: datetime | float, zone: str = "UTC") -> str:
+    return local_time(moment(milliseconds(time)), zone)
 
 
 def money(cost: float) -> str:
-    return f"${cost:,.2f}" if cost >= 1 or not cost else f"${cost:.4f}"
+    return f"${cost:,.2f}" if cost >= 1 or cost == round(cost, 2) else f"${cost:.4f}"
 
 
 def pretty(value: Any) -> str:
-    """Text as it is, and anything else as JSON."""
-    if isinstance(value, str):
+    """Text as it is, unless it could be taken for another value. Anything else as JSON."""
+    if isinstance(value, str) and not _is_ambiguous(value):
         return value
     return json.dumps(jsonable(value), indent=2, ensure_ascii=False)
+
+
+def _is_ambiguous(text: str) -> bool:
+    if not text or text != text.strip(" \t"):
+        return True
+    try:
+        json.loads(text, parse_int=str)
+    except (ValueError, RecursionError):
+        return text.isspace()
+    return True
+
+
+def prose(message: str) -> Markup:
+    """A message of perdure's own, with its fix in the page's terms and its commands set as code."""
+    parts = map(escape, harmless(for_page(message)).split("`"))
+    code = Markup("<code>{}</code>")
+    return Markup().join(code.format(part) if n % 2 else part for n, part in enumerate(parts))
 
 
 def _as_text(value: Any) -> Any:
@@ -75,6 +88,10 @@ _templates.filters.update(
     stamp=stamp,
     money=money,
     pretty=pretty,
+    prose=prose,
+    advised=for_page,
+    # What a form sends back must not have its invisible characters spelled out.
+    exact=escape,
     count="{:,}".format,
 )
 
@@ -86,7 +103,7 @@ def render(template: str, code: int = 200, /, **values: Any) -> Response:
 def page(request: Request, template: str, code: int = 200, /, **values: Any) -> Response:
     app = app_of(request)
     now = app.client.store.batcher(0).now()
-    return render(template, code, app=app.name, now=now, **values)
+    return render(template, code, app=app.name, person=person(request), now=now, **values)
 
 
 async def problem(request: Request, error: Exception) -> Response:
@@ -94,7 +111,7 @@ async def problem(request: Request, error: Exception) -> Response:
         code, message = error.status_code, error.detail
     else:
         code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), 400)
-        message = for_operators(app_of(request).sanitizer.text(str(error)))
+        message = for_page(app_of(request).sanitizer.text(str(error)))
     if request.method == "POST":
         return PlainTextResponse(harmless(message), code)
     history = isinstance(error, HistoryUnavailable)

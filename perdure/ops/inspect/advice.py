@@ -29,6 +29,11 @@ _FIXES = (
     (fixes.OWN_WORKER, "", ""),
     (fixes.FOLLOW_AFTER, "follow with --after ", "read on from event "),
     (fixes.FOLLOW_ALL, "Leave out --after", "Read it from its start"),
+    (
+        "Check the id, and the app's name and URL",
+        "Check the id, and the app's name and URL",
+        "Check the id",
+    ),
     ("Pass a string that is not empty", "Give one that is not empty", "Fill it in"),
 )
 

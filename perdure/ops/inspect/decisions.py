@@ -17,7 +17,8 @@ def in_words(request_id: str, decision: dict[str, Any], sanitizer: Sanitizer) ->
     who = f" by {decision['by']}" if decision.get("by") else ""
     if "grant_id" not in decision:
         if state_of(decision) == "dropped":
-            return "timed out" if decision.get("timed_out") else "refused: too many are pending"
+            why = "it timed out" if decision.get("timed_out") else "too many were pending"
+            return f"refused: {why}"
         reason = sanitizer.text(decision["reason"])
         return f"denied{who}" + (reason and f": {reason}")
     if decision["scope"] == "once":

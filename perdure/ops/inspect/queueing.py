@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from perdure.ops.inspect.advice import for_operators
-from perdure_actors.client.stuck import obstacle
+from perdure_actors.client.stuck import obstacle, why_stuck
 from perdure_actors.model.status import Phase, Status
 from perdure_streams.store.operations import fleet, reading, stats
 from perdure_streams.store.operations.projects import project_record
@@ -28,6 +28,12 @@ async def why_queued(store: Store, runs: Iterable[Status]) -> dict[str, str]:
         or _in_line(record, live, queues.get(record.queue, Backlog(0, 0)), caps)
         for record in records
     }
+
+
+async def why_idle(store: Store, run: Status) -> str | None:
+    """What keeps workers from one run, in any phase."""
+    queued = await why_queued(store, [run])
+    return queued.get(run.id) or for_operators(await why_stuck(store, run.id) or "") or None
 
 
 def _in_line(

@@ -126,8 +126,7 @@ class ScheduleState(BaseModel):
         return self.last_run if self.backlog and self.schedule.overlap != "allow" else None
 
     def _start(self, tick: int, runs: Launcher) -> None:
-        fraction = f".{tick % 1000:03}" if tick % 1000 else ""  # only a trigger has one
-        id = f"{self.id}@{datetime.fromtimestamp(tick // 1000, UTC):%Y-%m-%dT%H:%M:%S}{fraction}Z"
+        id = f"{self.id}@{tick_name(tick)}"
         self.last_tick, self.last_run = tick, runs.start(self.schedule.call, id, tick)
 
     def info(self, declared: bool = True, paused: bool = False) -> ScheduleInfo:
@@ -148,6 +147,12 @@ class ScheduleState(BaseModel):
             declared=declared,
             paused=paused,
         )
+
+
+def tick_name(tick: int) -> str:
+    """What follows the @ in the id of a tick's run."""
+    fraction = f".{tick % 1000:03}" if tick % 1000 else ""  # only a trigger has one
+    return f"{datetime.fromtimestamp(tick // 1000, UTC):%Y-%m-%dT%H:%M:%S}{fraction}Z"
 
 
 def _next_tick(schedule: Schedule, now: int) -> int:

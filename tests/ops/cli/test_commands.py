@@ -267,6 +267,7 @@ async def test_approvals(perdure, deploy, monkeypatch):
 
         ids = await until(both)
         assert '{"n": 2}' in (await perdure("approvals")).out
+        assert (await perdure("approvals", "reveal", ids[2])).json == {"n": 2}
         await perdure("approvals", "deny", ids[1], "--reason", "too much")
         await perdure("approvals", "grant", ids[2], "--scope", "project", "--by", "lead")
         assert [await run.result() for run in runs] == ["too much", "lead"]

@@ -123,7 +123,7 @@ async def test_follow_a_live_run_and_signal_it(app, page):
         assert await page.evaluate("window.sameDocument")
         followed = await page.locator("#timeline").inner_text()
         await page.reload()
-        assert await page.locator("#timeline").inner_text() == followed
+        await expect(page.locator("#timeline")).to_have_text(followed, use_inner_text=True)
 
         await page.locator("#tree li li a").click()
         await page.locator("#cancel summary").click()

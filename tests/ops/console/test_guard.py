@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from perdure import ConfigError, wait_signal
-from perdure.ops.console import actions, pages, running_console, serve_console
+from perdure.ops.console import actions, pages, passes, running_console, serve_console
 from tests.support.processes import until
 
 
@@ -24,17 +24,23 @@ async def test_every_route_needs_the_token(web):
     assert not web.cookies
 
 
-async def test_the_link_becomes_a_cookie_and_leaves_the_address(web):
+async def test_the_token_is_traded_for_a_pass_that_expires(web, monkeypatch):
     del web.headers["Authorization"]
-    response = await web.get("/runs", params={"phase": "done", "token": web.token})
-    assert response.headers["location"] == "/runs?phase=done"
-    cookie = response.headers["set-cookie"]
-    assert "HttpOnly" in cookie
-    assert "SameSite=strict" in cookie
-    assert web.token not in cookie
-    assert (await web.get("/runs")).status_code == 200
-    response = await web.get(f"{web.base_url}//example.test/?token={web.token}")
-    assert response.headers["location"] == "/example.test/"
+    response = await web.get("/runs", params={"token": f" {web.token} "})
+    given = response.headers[passes.HEADER]
+    assert response.is_success and web.token not in given and not web.cookies
+    assert (await web.get("/runs", headers={passes.HEADER: given})).status_code == 200
+    assert passes.HEADER not in (await web.get("/static/icon.svg")).headers
+    monkeypatch.setattr(passes, "LIFETIME_SECONDS", -1)
+    for bad in (passes.new_pass(web.token), "9" + given, "x.y", "."):
+        response = await web.get("/runs", headers={passes.HEADER: bad})
+        assert response.status_code == 401 and passes.HEADER not in response.headers
+
+
+async def test_the_gate_leads_to_no_other_host(web):
+    url = f"{web.base_url}//example.test/?tag=a&token=x&tag=b"
+    response = await web.get(url, headers={"Sec-Fetch-Site": "cross-site"})
+    assert 'href="/example.test/?tag=a&amp;tag=b"' in response.text
 
 
 async def test_a_foreign_host_is_refused_even_with_the_token(web):
@@ -50,7 +56,7 @@ async def test_an_allowed_host_is_served(app):
         httpx.AsyncClient(trust_env=False) as client,
     ):
         assert url.startswith("http://127.0.0.1:")
-        assert (await client.get(url, headers={"Host": "ops.test"})).status_code == 303
+        assert (await client.get(url, headers={"Host": "ops.test"})).status_code == 200
 
 
 async def test_only_its_own_pages_can_change_anything(app, web):
@@ -59,11 +65,8 @@ async def test_only_its_own_pages_can_change_anything(app, web):
         await wait_signal("go", bool)
 
     run = await patient.spawn()
-    del web.headers["Authorization"]
-    await web.get("/", params={"token": web.token})
     own, cancel = str(web.base_url), f"/cancel?id={run.id}"
     for headers in (
-        {},
         {"Origin": "null"},
         {"Origin": "http://example.test"},
         {"Origin": "http://127.0.0.1:9"},
@@ -82,7 +85,9 @@ async def test_bad_settings_say_what_to_do(app, web):
         await serve_console(app, port=web.base_url.port)
     with pytest.raises(ConfigError, match="host is empty"):
         await serve_console(app, host="")
-    for token in ("", "short"):
+    with pytest.raises(ConfigError, match="not the name of a header"):
+        await serve_console(app, port=0, user_header="X-User: ann")
+    for token in ("", "short", " " * 20):
         with pytest.raises(ConfigError, match="16 or more"):
             await serve_console(app, port=0, token=token)
 

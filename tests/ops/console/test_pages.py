@@ -27,7 +27,7 @@ async def listed(web, url):
 
 
 async def test_an_empty_app_has_every_page(web):
-    for path in ("/", "/runs", "/actors", "/approvals", "/schedules", "/workers"):
+    for path in ("/", "/runs", "/actors", "/approvals", "/projects", "/schedules", "/workers"):
         response = await web.get(path)
         assert response.status_code == 200
         assert 'class="empty"' in response.text
@@ -339,3 +339,25 @@ async def test_schedules_that_are_made_at_run_time_are_listed_in_pages(app, web_
         for query in {"after": "s49"}, {"project": "<b>"}:
             rest = (await web.get("/schedules", params=query)).text
             assert "s50" in rest and "s48" not in rest and "paused" in rest and "&lt;b&gt;" in rest
+
+
+async def test_a_run_is_topped_up_and_bad_caps_change_nothing(app, web):
+    @app.task
+    async def job() -> None: ...
+
+    await job.options(id="j", budget=Budget(tokens=5000)).spawn()
+    assert (await web.post("/top_up_run?id=j", data={"tokens": "250"})).is_success
+    assert "5,250 tokens" in (await web.get("/run?id=j")).text
+    before = await app.projects.get("p")
+    for url, form, says in (
+        ("/top_up_run?id=j", {}, "over 0"),
+        ("/top_up_project?id=p", {"cost": "1"}, "under Caps"),
+        ("/set_project?id=p", {"cost": "nan"}, "must be a number"),
+        ("/set_project?id=p", {"tokens": "-1"}, "whole number"),
+        ("/set_project?id=p", {"concurrency": "0"}, "1 run or more"),
+        ("/set_project?id=p", {"weight": "0"}, "Give a number from"),
+        ("/set_project?id=p", {"tz": "Mars"}, "no time zone"),
+    ):
+        response = await web.post(url, data=form)
+        assert (response.status_code, says in response.text) == (400, True), response.text
+    assert await app.projects.get("p") == before

@@ -1,5 +1,6 @@
 """Finding an app's keys, which needs the right to SCAN, on connections outside the batchers."""
 
+import math
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -53,7 +54,9 @@ async def scan(store: Store, pattern: str) -> AsyncGenerator[list[tuple[int, str
             await _require_settled(connection, served)
 
 
-async def actor_addresses(store: Store, prefix: str = "") -> AsyncGenerator[str]:
+async def actor_addresses(
+    store: Store, prefix: str = "", most_pages: float = math.inf
+) -> AsyncGenerator[str]:
     """The address of each actor but the tasks, or of those with a prefix, in no order."""
     start = re.sub(r"[][*?\\]", r"\\\g<0>", prefix) or "[^/]"
     async with aclosing(scan(store, f"a:{start}*")) as pages:
@@ -62,6 +65,8 @@ async def actor_addresses(store: Store, prefix: str = "") -> AsyncGenerator[str]
                 # The pattern also matches other keys, if a user's id has `}:a:` in it.
                 if key.startswith(f"a:{prefix}") and not key.startswith("a:/"):
                     yield key[2:]
+            if (most_pages := most_pages - 1) <= 0:
+                return
 
 
 async def _require_settled(connection: Connection, prefixes: list[str]) -> None:
