@@ -19,7 +19,7 @@ from benchmarks.features._rig import median_ms
 from benchmarks.processes import SCRIPTS, Process, until
 from benchmarks.redis_server import new_server
 from benchmarks.workloads import expect
-from perdure import Actor, App, current_step, handler, require_approval, step
+from perdure import Actor, App, current_step, handler, require_approval, step, wait_signal
 
 MODULE = "benchmarks.features.agents"
 STEPS, CALL_SECONDS, CALL_TOKENS = 100, 0.03, 1000
@@ -41,6 +41,16 @@ class Chat(Actor):
     @handler
     async def say(self, tokens: int) -> None:
         await talk(tokens)
+
+
+@app.task
+async def branch() -> None:
+    await talk(await wait_signal("tokens"))
+
+
+@app.task
+async def trunk(width: int) -> None:
+    await asyncio.gather(*(branch.options(id=f"branch-{n}")() for n in range(width)))
 
 
 @app.task
@@ -118,6 +128,23 @@ async def subscribers(quick: bool) -> list[Figure]:
             f"Connections of the process with {count:,} subscribers", connections, "", at_most=4
         ),
     ]
+
+
+async def tree(quick: bool) -> list[Figure]:
+    width, talking, tokens = (50, 5, 50) if quick else (500, 20, 500)
+    run, started, delays = await trunk.spawn(width), 0, list[float]()
+    branches = [app.get_run(f"branch-{n}") for n in range(width)]
+    async for event in run.events(descendants=True):
+        if event.kind == "start" and (started := started + 1) > width:
+            await asyncio.gather(*(each.signal("tokens", tokens) for each in branches[:talking]))
+        elif event.kind == "chunk":
+            now = time.monotonic()
+            delays += (now - float(sent) for sent in event.data.split(";")[:-1])
+            if len(delays) == talking * tokens:
+                await asyncio.gather(*(each.signal("tokens", 0) for each in branches[talking:]))
+    expect("tokens received", len(delays), talking * tokens)
+    what = f"From `stream()` to the feed of a tree of {width} open children, {talking} streaming"
+    return [Figure(f"{what}, p99", statistics.quantiles(delays, n=100)[98] * 1000, "ms")]
 
 
 async def approvals(quick: bool) -> list[Figure]:
@@ -199,7 +226,7 @@ async def measure_all(quick: bool) -> list[Figure]:
         process = worker(folder)
         try:
             await process.prints("ready")
-            figures = await subscribers(quick) + await approvals(quick)
+            figures = await subscribers(quick) + await tree(quick) + await approvals(quick)
         finally:
             process.stop()
         return figures + await kills(folder, quick)

@@ -56,7 +56,8 @@ api.mount("/static", StaticFiles(directory=STATIC))
 async def page(request: Request) -> Response:
     response = FileResponse(STATIC / "index.html", headers={"Cache-Control": "no-store"})
     # No other site may frame the page, and lead a click onto Allow.
-    response.headers["Content-Security-Policy"] = "default-src 'self'; frame-ancestors 'none'"
+    policy = "default-src 'self'; img-src data:; frame-ancestors 'none'"
+    response.headers["Content-Security-Policy"] = policy
     # A strict cookie is not sent with a link from another site, so this would then replace it.
     response.set_cookie(
         "visitor",

@@ -8,7 +8,6 @@ from contextlib import aclosing, suppress
 
 import msgpack
 import pytest
-import redis
 
 from perdure import (
     Actor,
@@ -17,6 +16,8 @@ from perdure import (
     HistoryTrimmed,
     InvalidArguments,
     RunNotFound,
+    Supervisor,
+    continue_as_new,
     current_step,
     emit,
     handler,
@@ -25,10 +26,11 @@ from perdure import (
     step,
     wait_signal,
 )
+from perdure_actors.client import tree_cursors, tree_feed
 from perdure_streams.store.operations import reading
 from tests.agents.test_sse import KEY, Browser, frames, serving
-from tests.support.history import all_moved
-from tests.support.processes import phase
+from tests.support.history import all_moved, keys
+from tests.support.processes import phase, until
 from tests.support.speakers import Speaker
 
 
@@ -46,6 +48,14 @@ async def feed(run, after=0):
 
 def said(events):
     return [event.data for event in events if event.kind == "event"]
+
+
+def texts_of(events):
+    texts = {}
+    for event in events:
+        if event.kind in ("chunk", "reset"):
+            texts[event.run_id] = texts.get(event.run_id, "") + event.data if event.data else ""
+    return texts.values()
 
 
 def places(events):
@@ -104,11 +114,7 @@ def check_whole(events, root, width):
 
     wanted = list(paths(root, width))
     assert Counter(said(events)) == dict.fromkeys(wanted, 2)
-    texts = {}
-    for event in events:
-        if event.kind in ("chunk", "reset"):
-            texts[event.run_id] = texts.get(event.run_id, "") + event.data if event.data else ""
-    assert sorted(texts.values()) == sorted(f"text of {path} " for path in wanted)
+    assert sorted(texts_of(events)) == sorted(f"text of {path} " for path in wanted)
     assert len(set(places(events))) == len(events)
     assert max(len(event.cursor) for event in events) < 100
 
@@ -279,7 +285,7 @@ async def test_after_a_view_come_the_children_that_were_at_work(app):
         assert sorted(said(await early)) == ["background", "long over", "this turn's", "to itself"]
 
 
-async def test_an_event_costs_a_read_of_its_own_stream_only(app, server, monkeypatch):
+async def test_an_event_costs_a_read_of_its_own_stream_only(app, monkeypatch):
     @app.task
     async def child() -> None:
         while True:
@@ -305,12 +311,17 @@ async def test_an_event_costs_a_read_of_its_own_stream_only(app, server, monkeyp
         assert last.data == 29 and len(last.cursor) < 40
         assert len(reads) < 200, "the periodic check may read each child once, but no more"
 
-        with redis.Redis.from_url(server.url) as connection:
-            [log] = connection.keys(f"{app.name}:*:f:{last.cursor[1:25]}")
-            assert 0 < connection.ttl(log) <= 3600
-            connection.delete(log)
+        monkeypatch.setattr(tree_cursors, "LOG_SECONDS", 0.001)
+        logs = await keys(app, "f:*")
+        await app.get_run("c7").signal("say", 30)
+        [later] = await take(run.events(last.cursor, descendants=True), bool)
+
+        async def has_expired():
+            return await keys(app, "f:*") == logs
+
+        await until(has_expired)
         with pytest.raises(HistoryTrimmed, match="expired"):
-            await feed(run, last.cursor)
+            await feed(run, later.cursor)
         await run.cancel(force=True)
 
 
@@ -365,3 +376,103 @@ async def test_a_browser_that_reconnects_inside_a_childs_secret_is_not_sent_it(a
 async def test_every_documented_kind_can_be_asked_for(app):
     async with serving(app, None, kinds=["restart", "shutdown", "taken", "joined"]) as client:
         assert (await client.get("/", params={"run": "none"})).status_code == 404
+
+
+async def test_a_supervised_child_is_followed_through_restarts_and_generations(app):
+    failures = [ValueError(), ValueError()]
+
+    @step
+    async def shaky(generation: int) -> None:
+        if failures:
+            raise failures.pop()
+
+    @app.task
+    async def child(generation: int) -> None:
+        emit("said", generation)
+        await shaky(generation)
+        if generation < 2:
+            await continue_as_new(generation + 1)
+
+    @app.task
+    async def parent() -> None:
+        async with Supervisor(backoff=0.001) as supervisor:
+            await supervisor.spawn(child, 0)
+
+    async with app.worker():
+        run = await parent.spawn()
+        events = await feed(run)
+        assert said(events) == said(await feed(run)) == [0, 1, 2]
+        for at, event in enumerate(events):
+            assert sorted(places(await feed(run, event.cursor))) == sorted(places(events[at + 1 :]))
+
+
+async def test_an_actors_cursor_forgets_failed_children_until_their_turn_is_resumed(app):
+    failing = True
+
+    @step
+    async def shaky() -> None:
+        if failing:
+            raise ValueError
+
+    @app.task
+    async def child() -> None:
+        await shaky()
+        emit("said", "at last")
+
+    @app.actor
+    class Chat(Actor):
+        @handler
+        async def say(self) -> None:
+            await child()
+
+    def turns_end(count):
+        return lambda got: sum(e.kind == "end" and not e.parent for e in got) == count
+
+    async with app.worker():
+        runs = [await Chat.ref("c").say.send() for _ in range(12)]
+        events = await take(app.events(Chat, "c", descendants=True), turns_end(12))
+        assert {event.cursor[0] for event in events} == {"t"}
+        failing = False
+        await runs[0].resume()
+        rest = await take(app.events(Chat, "c", events[-1].cursor, descendants=True), turns_end(1))
+        assert said(rest) == ["at last"]
+
+
+async def test_cursors_outlast_the_log_that_their_reader_has_left(app, monkeypatch):
+    monkeypatch.setattr(tree_cursors, "LOG_CHANGES", 1)
+    monkeypatch.setattr(tree_feed, "BATCH_ENTRIES", 7)
+    grow = random_tree(app)
+    async with app.worker():
+        run = await grow.spawn("mine", 14)
+        events = await feed(run)
+        assert len({event.cursor[:25] for event in events if event.cursor[0] == "l"}) > 1
+        for at in range(0, len(events), 97):
+            check_whole(events[: at + 1] + await feed(run, events[at].cursor), "mine", 14)
+
+
+@pytest.mark.slow
+async def test_a_cursor_outlasts_a_workers_death(fleet):
+    module = fleet.deploy("""
+        @step
+        async def talk(n: int) -> None:
+            current_step().stream("Cut " if os.environ.get("HANG") else f"Whole {n}.")
+            if os.environ.get("HANG"):
+                await asyncio.Event().wait()
+
+        @app.task
+        async def child(n: int) -> None:
+            await talk(n)
+
+        @app.task
+        async def parent() -> None:
+            await asyncio.gather(*map(child, range(12)))
+    """)
+    doomed = await asyncio.to_thread(fleet.start, HANG="1")
+    async with module.app:
+        run = await module.parent.spawn()
+        events = run.events(descendants=True)
+        events = await take(events, lambda got: sum(e.kind == "chunk" for e in got) == 12)
+        doomed.crash()
+        fleet.start(wait=False)
+        events += await feed(run, events[-1].cursor)
+    assert sorted(texts_of(events)) == sorted(f"Whole {n}." for n in range(12))

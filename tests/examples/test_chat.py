@@ -1,6 +1,7 @@
 """The chat example through its routes. test_chat_in_browser.py has its page."""
 
 import json
+import secrets
 from urllib.parse import quote
 
 import httpx
@@ -15,6 +16,7 @@ from tests.support.processes import until
 @pytest.fixture(autouse=True)
 def environment(server, seal_key, monkeypatch):
     monkeypatch.setenv("PERDURE_URL", server.url)
+    monkeypatch.setattr(app, "name", "chat" + secrets.token_hex(4))
     monkeypatch.delenv("MODEL", raising=False)
     monkeypatch.setattr(model, "WORD_SECONDS", 0)
 

@@ -15,18 +15,29 @@ from perdure_actors.model.status import Status
 from perdure_actors.replay.journal import STARTING
 from perdure_streams.errors import HistoryTrimmed
 from perdure_streams.protocol import entries as kinds
-from perdure_streams.protocol.constants import PHASE_DONE
+from perdure_streams.protocol.constants import PHASE_DONE, TASK_PREFIX
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.store.operations import reading
 from perdure_streams.store.operations.reading import RunRecord
 from perdure_streams.store.store import Store
 
 RECORDS_AT_ONCE = 500
+# A search for earlier asks goes this far past its own, so that it serves the next ones too.
+LOOK_AHEAD = 1024
 
 #: Says whether a child joins the tree. One that does not takes the runs below it along.
 Include = Callable[[Status], bool]
 
 _TURNS = (kinds.Resume, kinds.End)
+
+
+@dataclass
+class _Asked:
+    """The number of one run's first ask for each of its children, up to the number `through`."""
+
+    run: str
+    through: int
+    firsts: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -49,8 +60,8 @@ class Member:
     #: Whether it is read no more. It stays in the cursor while any run below it does.
     closed: bool = False
     children: dict[int, "Member"] = field(default_factory=dict)
-    #: The latest of its runs to name an older run, and the first ask for each that it has named.
-    asked: tuple[str, dict[str, int]] | None = None
+    #: Kept only once it has named a run that is older than the ask.
+    asked: _Asked | None = None
 
 
 def starts_run(entry: Entry) -> TypeGuard[kinds.Ask]:
@@ -105,12 +116,10 @@ class Tree:
             if (record := records.get(ask.subject)) and self._may_join(record, ask):
                 # An ask with an id may name an older child. Servers' clocks differ, so check.
                 is_older = record.created // 1000 < ask.time
-                if is_older and await self._first_ask(member, ask) < ask.seq:
-                    # An actor's later turn has closed it, and this turn's resume has revived it.
-                    is_revived = not record.finished or (record.ended_at or 0) >= ask.time
-                    if member.run or not (is_revived and record.mail > record.origin):
-                        continue
-                found[ask.seq] = record
+                is_repeat = is_older and await self._first_ask(member, ask) < ask.seq
+                # An actor's later turn closes the failed children of one that may yet be resumed.
+                if not is_repeat or (not member.run and _may_be_revived(record, ask)):
+                    found[ask.seq] = record
         return found
 
     def adopt(self, parent: Member, ask: kinds.Ask, record: RunRecord) -> Member | None:
@@ -164,6 +173,8 @@ class Tree:
             if parent is not None:
                 member.starter, member.depth = run.parent or "", parent.depth + 1
                 parent.children[number] = member
+                if run.actor.startswith(TASK_PREFIX):
+                    member.first = 0  # it may have continued as new before the reader came
         self.members[member.run], self._last_number = member, max(number, self._last_number)
         self.cursors.put(number, row)
         return member
@@ -201,17 +212,17 @@ class Tree:
 
     async def _first_ask(self, member: Member, ask: kinds.Ask) -> int:
         """The number of the first ask of the same run for the same child."""
-        if member.asked is None or member.asked[0] != ask.run:
-            record = await reading.run_record(self._store, ask.run)
-            member.asked = ask.run, {"": record.origin - 1 if record else 0}
-        firsts = member.asked[1]  # under no name it has how far the stream has been searched
-        if ask.seq > firsts[""]:
-            entries = await self._retained(member.address, firsts[""], ask.seq + RECORDS_AT_ONCE)
+        if member.asked is None or member.asked.run != ask.run:
+            turn = None if member.run else await reading.run_record(self._store, ask.run)
+            member.asked = _Asked(ask.run, turn.origin - 1 if turn else member.first)
+        asked = member.asked
+        if ask.seq > asked.through:
+            entries = await self._retained(member.address, asked.through, ask.seq + LOOK_AHEAD)
             for entry in entries:
                 if entry.run == ask.run and starts_run(entry):
-                    firsts.setdefault(entry.subject, entry.seq)
-            firsts[""] = entries[-1].seq if entries else ask.seq
-        return firsts.get(ask.subject, ask.seq)
+                    asked.firsts.setdefault(entry.subject, entry.seq)
+            asked.through = entries[-1].seq if entries else ask.seq
+        return asked.firsts.get(ask.subject, ask.seq)
 
     async def _add_earlier(self, root: Member) -> None:
         """A plain number says nothing of the children before it, so they are read from the start.
@@ -228,6 +239,12 @@ class Tree:
                 had_ended = record.finished and (record.ended_at or 0) <= entries[-1].time
                 if not (had_ended and over.get(ask.run)):
                     self.adopt(root, ask, record)
+
+
+def _may_be_revived(record: RunRecord, ask: kinds.Ask) -> bool:
+    """One that has moved to the history store is revived some time after the ask."""
+    was_resumed = record.mail > record.origin and (record.ended_at or 0) >= ask.time
+    return was_resumed or record.phase != PHASE_DONE
 
 
 def _out_of_reach(subject: str) -> HistoryTrimmed:
