@@ -111,15 +111,18 @@ class Cursors:
         page, lifetime = msgpack.packb(self._unsaved), int(LOG_SECONDS * 1000)
         is_whole = await positions.put(self._store, self._log, self._pages, page, lifetime)
         self._unsaved, self._pages, self._saved_at = [], self._pages + 1, time.monotonic()
-        is_long = self._changes + self._pages > max(LOG_CHANGES, 8 * len(self._rows))
-        if not is_whole or is_long:
+        if not is_whole:
             self._log = ""
 
     def _note(self, number: int, row: Row) -> None:
-        if not self._unsaved and (
-            len(self._rows) < INLINE_ROWS or time.monotonic() - self._saved_at > LOG_SECONDS / 2
-        ):
-            self._log = ""  # it is needed no more, or the reader was held up and it may be gone
+        if self._log and not self._unsaved and self._may_leave_log():
+            self._log = ""
         if self._log:
             self._unsaved += (number, *row)
             self._changes += 1
+
+    def _may_leave_log(self) -> bool:
+        """Asked only at a change, so that the log of an idle reader's last cursor is renewed."""
+        is_long = self._changes + self._pages > max(LOG_CHANGES, 8 * len(self._rows))
+        may_have_expired = time.monotonic() - self._saved_at > LOG_SECONDS / 2
+        return len(self._rows) < INLINE_ROWS or is_long or may_have_expired
