@@ -16,6 +16,7 @@ from perdure.agents.budgets import Budgets
 from perdure.agents.views import View, view_of
 from perdure.approvals.client import Approvals
 from perdure.approvals.moot import drop_moot_decisions
+from perdure.approvals.rewinding import approvals_to_ask_again
 from perdure.blocking import BlockingClient
 from perdure.connections import Connections, wanted_partitions
 from perdure.declarations import Declarations, checked_schedule
@@ -25,6 +26,7 @@ from perdure.ops.metrics.sharing import Processes
 from perdure.projects import Projects
 from perdure.retention import moving, retaining
 from perdure.schedules import Schedules
+from perdure.versions import Versions
 from perdure_actors.api.actor import Actor, actor_type, declare_actor
 from perdure_actors.api.resources import Resource
 from perdure_actors.api.run import Run
@@ -89,6 +91,7 @@ class App:
         url: str | None = None,
         retention: Duration | None = None,
         *,
+        version: str | None = None,
         history: str | None = None,
         hot: Duration = HOT_SECONDS,
         credentials: CredentialProvider | None = None,
@@ -99,6 +102,7 @@ class App:
     ) -> None:
         """`name` prefixes every key. The server is `url`, else PERDURE_URL, else the embedded one.
 
+        `version`, or else PERDURE_VERSION, names this code, for the runs that are pinned to it.
         `history` is the URL of the SQL database to which things move once they have been quiet for
         `hot`. Without it that is PERDURE_HISTORY_URL, or the embedded server's own.
         `credentials` is asked for the login of each new connection, for tokens that expire.
@@ -106,7 +110,9 @@ class App:
         `middleware` wraps steps, the first outermost. The values of the variables in `propagate`
         go from a caller to its run.
         """
-        self.registry = Registry(name)
+        self.registry = Registry(
+            name, os.environ.get("PERDURE_VERSION") or None if version is None else version
+        )
         self.name, self.url = name, url
         if not isinstance(history, str | None):
             raise ConfigError(f'history is {history!r}. Give a URL, like "sqlite:///history.db".')
@@ -115,6 +121,7 @@ class App:
         self.retention = (
             None if retention is None else seconds(retention, "retention", positive=True)
         )
+        self.registry.retention = self.retention or self.registry.retention
         self.sanitizer = Sanitizer(secret_keys, secret_patterns)
         self.registry.propagation = Propagation(propagate)
         self.processes = Processes(name)
@@ -122,6 +129,7 @@ class App:
             lambda: self.approvals.count(), lambda: self._schedules.count(), lambda: self.hot
         )
         self.registry.after_delete.append(lambda: drop_moot_decisions(Reader.of(self.registry)))
+        self.registry.before_rewind.append(approvals_to_ask_again)
         if not isinstance(middleware, list | tuple):
             raise ConfigError(
                 f"middleware is {middleware!r}. Give a list, like middleware=[Audit()]."
@@ -149,14 +157,22 @@ class App:
     @overload
     def task(self, fn: Callable[P, Awaitable[R]], /) -> Task[P, R]: ...
     @overload
-    def task(self, /, *, name: str | None = None, queue: str = DEFAULT_QUEUE) -> _TaskDecorator: ...
     def task(
-        self, fn: Any = None, /, *, name: str | None = None, queue: str = DEFAULT_QUEUE
+        self, /, *, name: str | None = None, queue: str = DEFAULT_QUEUE, pinned: bool = False
+    ) -> _TaskDecorator: ...
+    def task(
+        self,
+        fn: Any = None,
+        /,
+        *,
+        name: str | None = None,
+        queue: str = DEFAULT_QUEUE,
+        pinned: bool = False,
     ) -> Any:
         """Make this function a task: each call of it is a durable run."""
 
         def declare(fn: Any) -> Task[..., Any]:
-            return Task(fn, self.registry, name, queue)
+            return Task(fn, self.registry, name, queue, pinned=pinned)
 
         return declare if fn is None else declare(fn)
 
@@ -349,6 +365,10 @@ class App:
     @cached_property
     def projects(self) -> Projects:
         return Projects(self.registry)
+
+    @cached_property
+    def versions(self) -> Versions:
+        return Versions(self.registry)
 
     # Schedules. None of this needs a worker, and in a handler it is recorded.
 

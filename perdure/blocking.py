@@ -20,7 +20,7 @@ from perdure_actors.api.tasks import Startable, Task
 from perdure_actors.durations import Duration, seconds
 from perdure_actors.errors import NotDurable
 from perdure_actors.model.context import in_handler
-from perdure_actors.model.status import Event, Status, Usage
+from perdure_actors.model.status import Event, Status, StepRecord, Usage
 from perdure_streams.errors import ConfigError, InvalidArguments
 
 P = ParamSpec("P")
@@ -57,6 +57,8 @@ class BlockingRun(_Forwarding, Generic[R]):
     id: str
     status: Callable[[], Status]
     events: Callable[..., Iterator[Event]]
+    steps: Callable[[], list[StepRecord]]
+    fork: "Callable[..., BlockingRun[R]]"
 
     def __repr__(self) -> str:
         return f"BlockingRun({self.id!r})"

@@ -19,6 +19,7 @@ from perdure.integrations.common.pricing import NoPrice, set_price
 from perdure.integrations.http.recording import record_http
 from perdure.projects import Project
 from perdure.projects.erasing import Erased
+from perdure.versions import Version
 from perdure_actors.public import *  # noqa: F403
 from perdure_supervisor import *  # noqa: F403
 
@@ -36,6 +37,7 @@ __all__ = [
     "ScopeRefused",
     "Streamed",
     "Todo",
+    "Version",
     "View",
     "plan",
     "record_http",

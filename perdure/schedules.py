@@ -110,7 +110,12 @@ def _identity(verb: Verb, id: str, declared: bool, schedule: Schedule | None) ->
     return [verb, id, handler_context("A schedule").vault.digest(plain).hex()]
 
 
-@step(name="perdure.schedule", retry=UNTIL_AVAILABLE, identity=_identity)
+@step(
+    name="perdure.schedule",
+    retry=UNTIL_AVAILABLE,
+    identity=_identity,
+    transcript=lambda verb, id, *_: {"verb": verb, "id": id},
+)
 async def _recorded_change(
     verb: Verb, id: str, declared: bool, schedule: Schedule | None
 ) -> str | bool | None:

@@ -43,6 +43,14 @@ class RunParked(PerdureError):
     """The run cannot go on until someone resumes it."""
 
 
+class ForkRefused(PerdureError):
+    """The run cannot be forked, or not at that step."""
+
+
+class MoveRefused(PerdureError):
+    """This code cannot carry on the pinned run that was to be moved to it."""
+
+
 class ResumeRefused(PerdureError):
     """The run cannot carry on from its records."""
 

@@ -16,6 +16,7 @@ from perdure_actors.arguments.copies import watched_copy
 from perdure_actors.client.erasure import Erasure
 from perdure_actors.client.reader import Reader
 from perdure_actors.client.reminders import Reminder
+from perdure_actors.client.rewinding import Act
 from perdure_actors.durations import seconds
 from perdure_actors.errors import NonRetryable, exception_chain
 from perdure_actors.model.context import HandlerContext, Hold, handler_context, in_handler
@@ -33,6 +34,7 @@ from perdure_streams.vault import Vault
 
 __all__ = [
     "UNTIL_AVAILABLE",
+    "Act",
     "Bundling",
     "Codec",
     "Erasure",

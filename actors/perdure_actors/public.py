@@ -23,6 +23,8 @@ from perdure_actors.errors import (
     Busy,
     Conflict,
     Deadlock,
+    ForkRefused,
+    MoveRefused,
     NotDurable,
     OutcomeUnknown,
     ProjectErasing,
@@ -35,8 +37,9 @@ from perdure_actors.errors import (
 )
 from perdure_actors.model.hooks import Attempt, Middleware, RunInfo
 from perdure_actors.model.options import Budget, Retry
-from perdure_actors.model.status import Event, Phase, PlanItem, Status, Usage
+from perdure_actors.model.status import Event, Phase, PlanItem, Status, StepRecord, Usage
 from perdure_actors.replay.sandbox.blocking import unguarded
+from perdure_streams.codec.ext_types import Omitted
 from perdure_streams.codec.storables import storable
 from perdure_streams.errors import (
     ConfigError,
@@ -60,11 +63,14 @@ __all__ = [
     "CurrentRun",
     "Deadlock",
     "Event",
+    "ForkRefused",
     "HistoryTrimmed",
     "InvalidArguments",
     "LimitExceeded",
     "Middleware",
+    "MoveRefused",
     "NotDurable",
+    "Omitted",
     "OutcomeUnknown",
     "PerdureError",
     "Phase",
@@ -84,6 +90,7 @@ __all__ = [
     "Status",
     "Step",
     "StepInfo",
+    "StepRecord",
     "Task",
     "Unavailable",
     "Unreadable",

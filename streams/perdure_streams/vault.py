@@ -24,6 +24,7 @@ import base64
 import hashlib
 import os
 import secrets
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakSet
@@ -42,6 +43,7 @@ from perdure_streams.redact.regex import encode
 from perdure_streams.redact.sanitizer import Sanitizer
 
 SEAL_KEY_CHARS = 32
+PIECE_DIGEST_BYTES = 8
 
 _CLEAR, _VIEWED, _OPAQUE, _SEALED, _COMPRESSED = b"\0", b"\1", b"\2", b"\7", b"\x0b"
 _KEY, _SALT, _SHORT_SALT, _NONCE, _TAG, _SIZE = 32, 8, 4, 12, 16, 4
@@ -211,6 +213,15 @@ class Vault:
         state = self._hash.copy()
         state.update(canonical(plain))
         return state.digest()
+
+    def piece_digests(self, pieces: Iterable[bytes]) -> list[bytes]:
+        """Shorter ones, of packed values, which have to differ only within one actor."""
+        digests, fresh = [], self._hash.copy
+        for piece in pieces:
+            state = fresh()
+            state.update(piece)
+            digests.append(state.digest()[:PIECE_DIGEST_BYTES])
+        return digests
 
     def _draw_nonces(self) -> int:
         """Fills the pool, and gives one more. In a handler `os.urandom` has to walk the stack."""

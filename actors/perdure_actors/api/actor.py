@@ -113,12 +113,13 @@ class Handler(CoroutineFunction, Generic[P, R]):
         name: str | None = None,
         queue: str | None = None,
         on_failure: OnFailure = "discard",
+        pinned: bool = False,
     ) -> None:
         require_async(fn, "handler")
         if on_failure not in ("discard", "keep"):
             raise ConfigError(f'on_failure is {on_failure!r}. Use "discard" or "keep".')
         update_wrapper(self, fn)
-        self.fn, self.queue, self.on_failure = fn, queue, on_failure
+        self.fn, self.queue, self.on_failure, self.pinned = fn, queue, on_failure, pinned
         self.name = check_name("The name of a handler", name or fn.__name__)
         self.signature = Signature(fn, self.name, method=True)
 
@@ -153,7 +154,11 @@ class _Decorator(Protocol):
 def handler(fn: Callable[Concatenate[Any, P], Awaitable[R]], /) -> Handler[P, R]: ...
 @overload
 def handler(
-    *, name: str | None = None, queue: str | None = None, on_failure: OnFailure = "discard"
+    *,
+    name: str | None = None,
+    queue: str | None = None,
+    on_failure: OnFailure = "discard",
+    pinned: bool = False,
 ) -> _Decorator: ...
 def handler(fn: Any = None, /, **options: Any) -> Any:
     """Make this method one that messages can be sent to."""
@@ -244,7 +249,7 @@ def declare_actor(
         if inspect.isfunction(member):
             inner = inspect.unwrap(member, stop=lambda fn: isinstance(fn, Handler))
             if isinstance(inner, Handler):  # under a decorator, which is then part of the handler
-                member = Handler(member, inner.name, inner.queue, inner.on_failure)
+                member = Handler(member, inner.name, inner.queue, inner.on_failure, inner.pinned)
                 setattr(cls, attribute, member)
         if not isinstance(member, Handler):
             continue
@@ -252,7 +257,7 @@ def declare_actor(
         definition = Definition(
             full_name, member.fn, member.signature, registry, kind, lane, not registry
         )
-        definition.keeps_state = member.on_failure == "keep"
+        definition.keeps_state, definition.pinned = member.on_failure == "keep", member.pinned
         kind.handlers[attribute] = definition
         if registry is None:
             BUILT_IN[full_name] = definition

@@ -9,7 +9,7 @@ from perdure_actors.errors import NotDurable
 from perdure_actors.model.context import context_for
 from perdure_actors.model.definitions import Definition, Registry
 from perdure_actors.model.options import UNTIL_AVAILABLE, Budget, top_up_amounts
-from perdure_actors.model.status import Event, Status
+from perdure_actors.model.status import Event, Status, StepRecord
 from perdure_streams.codec.codec import codec_for, flatten_or_describe
 from perdure_streams.errors import InvalidArguments
 from perdure_streams.protocol import commands
@@ -17,6 +17,16 @@ from perdure_streams.protocol.ids import check_key
 from perdure_streams.protocol.limits import KEY_BYTES
 
 T_co = TypeVar("T_co", covariant=True)
+OnDivergence = Literal["park", "keep", "rerun"]
+#: For a fork whose step is to run.
+NO_RESULT: Any = object()
+
+
+def _check_choice(on_divergence: object) -> None:
+    if on_divergence not in ("park", "keep", "rerun"):
+        raise InvalidArguments(
+            f'on_divergence is {on_divergence!r}. Use "park", "keep" or "rerun".'
+        )
 
 
 @step(name="perdure.status", retry=UNTIL_AVAILABLE)
@@ -90,15 +100,49 @@ class Run(Generic[T_co]):
         """Ask the run and its child tasks to stop. With `force`, none of their code runs."""
         await context_for(self._registry).cancel(self.id, force)
 
+    async def steps(self) -> list[StepRecord]:
+        """The steps that have ended, in order, with what each was asked and what it gave."""
+        steps: list[StepRecord] = await self._client("A run's steps change").steps(self.id)
+        return steps
+
     async def resume(
-        self, on_divergence: Literal["park", "keep", "rerun"] = "park", fresh: bool = False
+        self, on_divergence: OnDivergence = "park", fresh: bool = False, *, at: int | None = None
     ) -> None:
-        """Run a failed, cancelled or parked run again. Unless `fresh`, finished steps are kept."""
-        if on_divergence not in ("park", "keep", "rerun"):
-            raise InvalidArguments(
-                f'on_divergence is {on_divergence!r}. Use "park", "keep" or "rerun".'
-            )
-        await context_for(self._registry).resume(self.id, on_divergence, fresh)
+        """Run a failed, cancelled or parked run again. Unless `fresh`, finished steps are kept.
+
+        With `at`, the `seq` of one of its steps, it goes on from before that step.
+        """
+        _check_choice(on_divergence)
+        if at is None:
+            await context_for(self._registry).resume(self.id, on_divergence, fresh)
+        elif fresh:
+            raise InvalidArguments("fresh= goes back to the start, and at= to a step. Keep one.")
+        else:
+            await self._client("resume(at=) reads the run").rewind(self.id, at, on_divergence)
+
+    async def fork(
+        self,
+        at: int,
+        result: object = NO_RESULT,
+        id: str | None = None,
+        key: str | None = None,
+        *,
+        on_divergence: OnDivergence = "park",
+    ) -> "Run[T_co]":
+        """Start a new run that has this one's records from before the step whose `seq` is `at`.
+
+        `result` stands in for that step's. A message forks into a new actor, with this `key`.
+        """
+        _check_choice(on_divergence)
+        client = self._client("fork() reads the run")
+        forked = await client.fork(self.id, at, result, id, key, on_divergence)
+        return Run(forked, self._registry, self._definition)
+
+    def _client(self, reason: str) -> Any:
+        context = context_for(self._registry)
+        if context.in_handler:
+            raise NotDurable(f"{reason}, so a handler must call this in a step.")
+        return context
 
     async def top_up(self, tokens: int = 0, cost: float = 0.0) -> None:
         """Raise the budget that the run was started with. If that has stopped it, resume it."""

@@ -1,7 +1,7 @@
 """Steps: functions with side effects, whose outcomes are recorded."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import ContextVar
@@ -26,6 +26,8 @@ from perdure_streams.protocol.ids import random_id
 
 P = ParamSpec("P")
 R = TypeVar("R")
+#: Whether to record a step's arguments, or a function of them that gives what to record.
+Transcript = bool | Callable[..., Mapping[str, object]]
 
 # How often a step with no retry policy may ask to be tried again.
 UNPLANNED_ATTEMPTS = 25
@@ -94,7 +96,8 @@ class Step(CoroutineFunction, Generic[P, R]):
     # `update_wrapper` fills the dict, which would slow every access to these.
     __slots__ = (
         "at_most_once", "constants", "effect", "fn", "identity", "is_async", "limit", "name",
-        "origin", "retry", "signature", "stored_origin", "subject", "timeout", "what",
+        "origin", "retry", "signature", "stand_in", "stored_origin", "subject", "timeout",
+        "transcript", "what",
     )  # fmt: skip
 
     def __init__(
@@ -107,11 +110,16 @@ class Step(CoroutineFunction, Generic[P, R]):
         identity: Callable[..., object] | None = None,
         limit: StepLimit | None = None,
         effect: Callable[..., object] | None = None,
+        transcript: Transcript = True,
+        stand_in: Callable[..., Awaitable[Any]] | None = None,
     ) -> None:
         """`effect` is for adapters, whose `identity` has an id that a model makes anew each time.
 
         Like `identity` it is a function of the arguments. After a fresh start, a call gets the
         outcome of an earlier attempt's at-most-once call that had the same effect.
+
+        `stand_in` is for adapters too. Given a fork's `result` and then the arguments, it gives
+        what the step is to return.
         """
         if not callable(fn):
             raise ConfigError(f"@step got {fn!r}. Its options are keywords: @step(name=...).")
@@ -120,6 +128,7 @@ class Step(CoroutineFunction, Generic[P, R]):
         self.name = check_name("The name of a step", name or getattr(fn, "__name__", None))
         self.retry, self.at_most_once, self.limit = retry, at_most_once, limit
         self.identity, self.effect = identity, effect
+        self.transcript, self.stand_in = transcript, stand_in
         what = f"The timeout of step {self.name}"
         self.timeout = None if timeout is None else seconds(timeout, what, positive=True)
         self.is_async = inspect.iscoroutinefunction(fn)
@@ -136,7 +145,11 @@ class Step(CoroutineFunction, Generic[P, R]):
     def _check(self) -> None:
         require_plain(self.identity, f"The identity of step {self.name}")
         require_plain(self.effect, f"The effect of step {self.name}")
-        if self.retry is not None and not isinstance(self.retry, Retry):
+        if not isinstance(self.transcript, bool):
+            require_plain(self.transcript, f"The transcript of step {self.name}")
+        if not (isinstance(self.transcript, bool) or callable(self.transcript)):
+            problem = f"has transcript={self.transcript!r}. Give False, or a function"
+        elif self.retry is not None and not isinstance(self.retry, Retry):
             problem = f"has retry={self.retry!r}. Use retry=Retry(attempts=...)"
         elif self.limit is not None and not hasattr(self.limit, "around_step"):
             problem = f"has limit={self.limit!r}. Give a Limit, like Limit('model', concurrency=5)"
@@ -239,6 +252,7 @@ def step(
     identity: Callable[..., object] | None = None,
     limit: StepLimit | None = None,
     effect: Callable[..., object] | None = None,
+    transcript: Transcript = True,
 ) -> _Decorator: ...
 def step(fn: Any = None, /, **options: Any) -> Any:
     """Record this function's outcome, so that replay returns it without calling the function."""

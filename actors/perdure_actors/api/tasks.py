@@ -56,6 +56,7 @@ class Task(Startable[P, R]):
         name: str | None = None,
         queue: str = DEFAULT_QUEUE,
         compact: bool = False,
+        pinned: bool = False,
     ) -> None:
         """Without a registry it is one of perdure's own, which every app has."""
         require_async(fn, "task")
@@ -63,7 +64,7 @@ class Task(Startable[P, R]):
         self.fn = fn
         self.name = check_name("The name of a task", name or fn.__name__)
         definition = Definition(
-            self.name, fn, Signature(fn, self.name), registry, None, queue, compact
+            self.name, fn, Signature(fn, self.name), registry, None, queue, compact, pinned=pinned
         )
         self.target = Target(definition, None, {})
         reserve("task", self.name, fn, system=registry is None)

@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import Parameter
 from typing import Any
 
 from perdure_actors import fixes
 from perdure_actors.arguments.annotations import Scope, read_signature
+from perdure_actors.arguments.capture import NOT_RECORDED, captured
 from perdure_actors.arguments.copies import copy_argument
 from perdure_actors.arguments.list_cache import ListCache
 from perdure_streams.codec.codec import Codec, NotStorableType, explain
@@ -77,7 +78,7 @@ class _Slot:
         except NotStorableType as error:
             raise Unstorable(
                 f"{error} Get a client or a pool from an @app.resource inside the step, or give "
-                "the step `identity=` so that its arguments are not stored."
+                "the step `identity=` so that it can be passed as it is."
             ) from None
 
     def load(self, plain: Any) -> Any:
@@ -110,6 +111,16 @@ class Signature:
     def parameters(self) -> list[tuple[Parameter, Codec]]:
         """For *args and **kwargs, the codec is that of each item."""
         return [(p, self._slots[name].codec) for name, p in self._signature.parameters.items()]
+
+    def as_result(self, value: Any) -> Any:
+        """A value that is given in place of the function's own, validated as an argument is."""
+        try:
+            return self.result.coerce(value)
+        except Exception as error:
+            raise InvalidArguments(
+                f"Cannot accept this {type(value).__qualname__} as the result of {self.name} "
+                f"({explain(error)}). Give a value that fits its annotation."
+            ) from None
 
     @property
     def returns_nothing(self) -> bool:
@@ -190,6 +201,31 @@ class Signature:
                     stored[name] = slot.dump(slot.coerce(value))
         return stored
 
+    def capture(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], hidden: bool
+    ) -> dict[str, Any]:
+        """For the transcript: the arguments, unvalidated, with placeholders for what is no data."""
+        plain = {}
+        with suppress(InvalidArguments):  # the step itself fails on these
+            for name, value in self._bind(args, kwargs).items():
+                plain[name] = (
+                    NOT_RECORDED if hidden else captured(value, partial(self._exact, name))
+                )
+        return plain
+
+    def _exact(self, name: str, value: Any) -> Any:
+        slot = self._slots[name]
+        return slot.each(slot.dump, value)
+
+    def load_one(self, name: str, plain: Any) -> Any:
+        """One stored argument as its type. Raises `Unreadable` if the parameter cannot take it."""
+        if (slot := self._slots.get(name)) is None:
+            raise self._misfit(f"it has no parameter {name}")
+        shape = list if slot.kind is Parameter.VAR_POSITIONAL else dict
+        if slot.starred and type(plain) is not shape:
+            raise self._misfit(f"{name} was not a starred parameter")
+        return slot.each(slot.load, plain)
+
     def default_of(self, name: str) -> tuple[Any] | None:
         """The parameter's default as `with_defaults` gives it, if it has one that is a value."""
         if (slot := self._slots.get(name)) is None or not slot.optional:
@@ -216,17 +252,12 @@ class Signature:
         slots = self._slots
         if not self._required <= plain.keys():
             raise self._misfit(f"they lack {', '.join(sorted(self._required - plain.keys()))}")
-        values = {}
-        for name, item in plain.items():
-            slot = slots.get(name)
-            if slot is None:
-                raise self._misfit(f"it has no parameter {name}")
-            if type(item) not in slot.direct:
-                shape = list if slot.kind is Parameter.VAR_POSITIONAL else dict
-                if slot.starred and type(item) is not shape:
-                    raise self._misfit(f"{name} was not a starred parameter")
-                item = slot.each(slot.load, item)
-            values[name] = item
+        values = {
+            name: item
+            if name in slots and type(item) in slots[name].direct
+            else self.load_one(name, item)
+            for name, item in plain.items()
+        }
         return self.spread(values)
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

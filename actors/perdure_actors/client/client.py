@@ -8,14 +8,17 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from perdure_actors.client.events import run_events
+from perdure_actors.client.forks import Fork
 from perdure_actors.client.project_settings import ProjectSettings
 from perdure_actors.client.queries import full_status, own_budget
+from perdure_actors.client.records import StoredRun, step_records
+from perdure_actors.client.rewinding import go_back, stopped_at
 from perdure_actors.client.stuck import advise_on_long_waits
 from perdure_actors.client.tree_feed import tree_events
 from perdure_actors.model.definitions import Registry, Target
 from perdure_actors.model.messages import message_command, refusal, run_id_for
 from perdure_actors.model.options import Budget
-from perdure_actors.model.status import Event, Status
+from perdure_actors.model.status import Event, Status, StepRecord
 from perdure_streams.codec.codec import Codec
 from perdure_streams.errors import Unavailable, Unreadable
 from perdure_streams.history import values
@@ -31,7 +34,7 @@ from perdure_streams.protocol.constants import (
 )
 from perdure_streams.protocol.ids import home_of_address, random_id
 from perdure_streams.protocol.references import is_reference
-from perdure_streams.store.operations import commanding, reading
+from perdure_streams.store.operations import commanding, reading, staging
 from perdure_streams.store.store import Notification, Store
 
 _AGAIN, _DONE, _DELETING = RETRY_WATCH.encode(), PHASE_DONE.encode(), REFUSED_DELETING.encode()
@@ -102,6 +105,24 @@ class Client:
 
     async def resume(self, run_id: str, on_divergence: str, fresh: bool) -> None:
         await self._post(run_id, commands.resume(run_id, self._reply, on_divergence, fresh))
+
+    async def steps(self, run_id: str) -> list[StepRecord]:
+        return await step_records(self.store, run_id)
+
+    async def rewind(self, run_id: str, at: int, on_divergence: str) -> None:
+        run = await StoredRun.read(self.store, run_id)
+        step = stopped_at(run, at, forking=False)
+        head = (await go_back(self.registry, run, step, on_divergence, forking=False)).head()
+        await self._post(run_id, commands.rewind(run_id, self._reply, head, run.record.mail))
+
+    async def fork(
+        self, run_id: str, at: int, result: object, id: str | None, key: str | None, policy: str
+    ) -> str:
+        fork = Fork(self.registry, await StoredRun.read(self.store, run_id), at, result, id, key)
+        entries = await fork.entries(policy)
+        async with staging.staged(self.store, fork.address, entries) as (token, summary):
+            await self._post(fork.id, fork.command(self._reply, token, summary))
+        return fork.id
 
     async def order(self, make: Callable[..., Command], subject: str, *args: Any) -> None:
         await self._post(subject, make(subject, self._reply, *args))

@@ -29,6 +29,8 @@ REREAD_SECONDS = 10.0
 # Replay's own bookkeeping.
 _HIDDEN = frozenset(
     {
+        kinds.Arguments,
+        kinds.Claimed,
         kinds.Elsewhere,
         kinds.Mark,
         kinds.Alias,
@@ -81,7 +83,9 @@ def _event_of(entry: Entry, vault: Opener, only: Container[str] | None) -> Event
     elif isinstance(entry, kinds.Parked):
         data = vault.show_note(entry.reason)
     call = (
-        "" if isinstance(entry, (*kinds.MAIL, kinds.End, kinds.Cancel, kinds.Joined)) else entry.key
+        ""
+        if isinstance(entry, (*kinds.MAIL, kinds.Branch, kinds.End, kinds.Cancel, kinds.Joined))
+        else entry.key
     )
     return Event(entry.seq, kind, entry.name, data, moment(entry.time), entry.run, call)
 

@@ -50,6 +50,9 @@ def status_of(record: RunRecord, vault: Vault) -> Status:
         plan=[PlanItem(**item) for item in vault.open(record.pinned)] if record.pinned else [],
         cursor=record.cursor,
         tags=tags_of(record.tags),
+        forked_from=record.forked_from,
+        forked_at=int(record.forked_at) or None,
+        version=record.version,
     )
 
 

@@ -53,6 +53,13 @@ def obstacle(store: Store, record: RunRecord, live: Collection[dict[str, Any]]) 
         )
     if not any(queue in worker["queues"] for worker in live):
         return f"no worker serves the queue {queue}. Start one with --queue {queue}."
+    if record.version:
+        if any(queue in each["queues"] and each.get("version") == record.version for each in live):
+            return None
+        return (
+            f"it is pinned to the version {record.version}, which has no worker. Start one with "
+            "that code, or move the run to today's with `perdure move`."
+        )
     if record.note and Resting.of(record.ready_in):
         return (
             f"it needs {record.note}. Restart the workers with the code that has "

@@ -161,6 +161,9 @@ class HandlerContext(Context, Protocol):
     def unique(self, key: str) -> str:
         """The same for this key on every replay and resume, and for nothing else."""
 
+    def seed(self, purpose: str) -> str:
+        """The same, for what the handler's calls depend on: a fork replays its original's."""
+
     def random(self, purpose: str) -> Random:
         """A generator of its own for each purpose, which gives the same on every replay."""
 

@@ -3,8 +3,9 @@
 import asyncio
 import inspect
 import logging
+import math
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -57,6 +58,8 @@ class Definition:
     compact: bool = False
     #: Whether its changes to the state stay when it fails or is cancelled.
     keeps_state: bool = False
+    #: Whether each of its runs stays on the version of the app that started it.
+    pinned: bool = False
 
     def __post_init__(self) -> None:
         check_key(f"The queue of {self.name}", self.queue)
@@ -102,14 +105,27 @@ class Openable(Protocol):
 class Registry:
     """All that one `App` has declared."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, version: str | None = None) -> None:
         self.name = check_name("The app's name", name)
+        if not (
+            version is None or (isinstance(version, str) and re.fullmatch(r"[!-~]{1,200}", version))
+        ):
+            raise ConfigError(
+                f"The app's version is {version!r}. Give a string of up to 200 ASCII characters "
+                "with no spaces, such as a commit's hash."
+            )
+        self.version = version
         self.definitions: dict[str, Definition] = {}
         self.actors: dict[str, ActorType] = {}
         self.resources: list[Openable] = []
         self.hooks, self.propagation = Hooks(), Propagation()
+        #: For how many seconds a finished run is kept.
+        self.retention = math.inf
         #: What a client awaits after each delete, to remove what extensions have of its runs.
         self.after_delete: list[Callable[[], Awaitable[None]]] = []
+        #: For a run that goes back to a step: each gives the keys of earlier holds that are to be
+        #: asked for again. client/rewinding.py says what they are given.
+        self.before_rewind: list[Callable[..., Iterable[str]]] = []
         #: The connected `Client` of each event loop.
         self.clients: dict[asyncio.AbstractEventLoop, Any] = {}
         self._same_named = WeakSet(other for other in _registries if other.name == name)

@@ -42,11 +42,12 @@ def message_command(
     sender: RunInfo | None = None,
     watch: bool = False,
     revive: str = commands.AS_IT_IS,
+    twin: object = None,
 ) -> commands.Command:
     """`plain` is what the definition's signature dumps of the `arguments`."""
     definition, options = target.definition, target.options
     name = definition.name
-    carried: dict[str, Any] = {}
+    carried: dict[str, Any] = {constants.CARRIED_TWIN: twin} if twin else {}
     fields: list[str] = []
     if definition.system:
         fields += ("inner", "1")
@@ -60,6 +61,8 @@ def message_command(
     queue = options.get("queue") or definition.queue
     if queue != "default":
         carried["queue"] = queue
+    if "parent" in carried and sender is not None and "version" in sender.options:
+        _inherit_version(target, queue, sender, carried, fields)
     delay: Any = options.get("delay")
     # A root is in no parent's list, so nothing in Redis may show that it ran before this resume.
     may_have_run = "root" in carried and sender is not None and sender.resumed
@@ -126,6 +129,16 @@ def _describe(
         fields += ("bond", constants.BOND_MANAGED)
 
 
+def _inherit_version(
+    target: Target, queue: str, sender: RunInfo, carried: dict[str, Any], fields: list[str]
+) -> None:
+    """A pinned run's child tasks are part of its code. Another queue may lack its version."""
+    is_own = target.address is None and not target.options.get("detach")
+    if is_own and queue == sender.options.get("queue", "default"):
+        carried["version"] = sender.options["version"]
+        fields += ("version", carried["version"])
+
+
 def _checkpoint_level(depth: int) -> int:
     """1, and one more for each further factor of four in the depth."""
     multiple = depth // CHECKPOINT_DEPTH
@@ -179,6 +192,14 @@ _REFUSALS: dict[str, tuple[type[Exception], str]] = {
         errors.Busy,
         "The message {run} was not sent, because its actor is at work and when_busy is "
         '"reject". Send it again later.',
+    ),
+    constants.REFUSED_OCCUPIED: (
+        errors.Conflict,
+        "The actor of {run} exists, and a message forks into a new actor. Give another key.",
+    ),
+    constants.REFUSED_OVERTAKEN: (
+        Unavailable,
+        "The run {run} changed while its records were being read, so nothing was done. Try again.",
     ),
     constants.REFUSED_CROWDED: (
         LimitExceeded,

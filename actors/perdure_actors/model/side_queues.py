@@ -1,12 +1,14 @@
 """Queues that stand beside an ordinary one, and that an actor is in for one entry only.
 
 A run whose worker lacks its code rests, at no cost, in a queue that is named for the code. Only
-workers that have the code serve that queue.
+workers that have the code serve that queue. A pinned run reaches its version's workers likewise.
 """
 
 from typing import NamedTuple
 
 from perdure_actors.model.definitions import Registry
+
+PINNED = "@"
 
 
 class Resting(NamedTuple):
@@ -14,6 +16,7 @@ class Resting(NamedTuple):
 
     #: The queue that the run came from.
     home: str
+    #: That of a task or a handler, or `PINNED` and a version of the app.
     name: str
     #: The least version of the actor's class that will do, or 0 for a task.
     version: int
@@ -31,6 +34,8 @@ class Resting(NamedTuple):
         return None
 
     def can_go_on(self, registry: Registry) -> bool:
+        if self.name.startswith(PINNED):
+            return self.name.removeprefix(PINNED) == registry.version
         definition = registry.find(self.name)
         if definition is None or definition.actor is None:
             return definition is not None and self.version == 0

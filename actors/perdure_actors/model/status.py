@@ -1,9 +1,10 @@
 """What can be known of a run without waiting for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 from perdure_streams.protocol import constants
@@ -81,6 +82,41 @@ class Status:
     #: Once it has ended: how many signals of each name it was sent and did not take.
     unread_signals: dict[str, int] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
+    #: For a fork: the run that it came from, and the `seq` of the step before which it left that.
+    forked_from: str | None = None
+    forked_at: int | None = None
+    #: The version of the app that it is pinned to.
+    version: str | None = None
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """A step that has ended, as `run.steps()` gives it. Its values are loaded when first used."""
+
+    seq: int
+    name: str
+    #: 0 if a fork's `result` stood in for it.
+    attempts: int
+    usage: Usage
+    started: datetime
+    ended: datetime
+    ok: bool
+    #: Whether a fork has it from its original, and so did not run it or pay for it.
+    inherited: bool
+    _arguments: Callable[[], dict[str, Any]] = field(repr=False, compare=False)
+    _outcome: Callable[[], Any] = field(repr=False, compare=False)
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        return self._arguments()
+
+    @cached_property
+    def result(self) -> Any:
+        return self._outcome() if self.ok else None
+
+    @cached_property
+    def error(self) -> BaseException | None:
+        return None if self.ok else self._outcome()
 
 
 @dataclass(frozen=True)

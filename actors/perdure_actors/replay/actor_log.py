@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from perdure_actors.arguments.transcript import Transcript
 from perdure_actors.replay.journal import Journal, outlasts
 from perdure_actors.state.patches import apply_patch
 from perdure_streams.codec.flatten import clone
@@ -49,6 +50,7 @@ class ActorLog:
         #: The last entry with which a finished run changed the state.
         self.changed_at = 0
         self._streamed: set[str] = set()
+        self._transcript: Transcript | None = None
         self._state: dict[str, Any] = {}
         self._version = 0
         self._patches: list[Patch] | None = []
@@ -84,6 +86,12 @@ class ActorLog:
             self.seen = seq
         if through > self.seen:
             self._pass_over(through, skips_mail)
+
+    @property
+    def transcript(self) -> Transcript:
+        if self._transcript is None:
+            self._transcript = Transcript()
+        return self._transcript
 
     def _pass_over(self, through: int, may_be_mail: bool) -> None:
         if may_be_mail:
@@ -167,8 +175,12 @@ class ActorLog:
     def _fold(self, entry: Entry) -> None:
         if type(entry) is kinds.End:
             self._end(entry)
+        elif type(entry) is kinds.Arguments:
+            self.transcript.fold(entry)
         elif isinstance(entry, kinds.Continue):
             self._close(entry.mail)
+            if self._transcript is not None:  # earlier generations may be trimmed at once
+                self._transcript.restart(entry.seq, entry.time)
             earlier = self.records.get(entry.run, ())
             self.records[entry.run] = [e for e in earlier if outlasts(e, entry)]
         elif isinstance(entry, kinds.Joined):
@@ -288,6 +300,7 @@ class ActorLog:
             self.changed_at,
             records,
             list(stretches),
+            self._transcript and self._transcript.stored(),
         ]
         payload = self._vault.seal(content, "An actor's snapshot", MOST_SEALED_BYTES)
         self._weight, self.snapshot_size = 0, opened_size(payload)
@@ -297,8 +310,10 @@ class ActorLog:
         try:
             if not is_sealed(snapshot):
                 raise ValueError("only its seal vouches for its shape")
-            *content, stretches = self._vault.open(snapshot)
-            self._state, self._version, self.mail_through, ended, self.changed_at, records = content
+            content = self._vault.open(snapshot)
+            self._state, self._version, self.mail_through, ended, self.changed_at = content[:5]
+            records, stretches, *transcript = content[5:]  # format 1 had no transcript
+            self._transcript = Transcript(*transcript) if any(transcript) else None
             self._unread = deque(stretches)
             self.taken, self.ended = self.mail_through, set(ended)
             for fields in records:

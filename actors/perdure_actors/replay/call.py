@@ -28,6 +28,10 @@ class Call:
         self.payload: Any = None
         #: The start of its arguments, packed and not masked.
         self.excerpt = b""
+        #: A step's arguments for the transcript, unless the excerpt has them whole.
+        self.arguments: dict[str, Any] | None = None
+        #: In a fork: the sealed value that it is to give, in place of running.
+        self.stand_in: bytes | None = None
         #: A timer's description, or a hold's label.
         self.label = ""
         #: The run that it starts, if any.

@@ -19,6 +19,7 @@ from perdure_actors.model.waiting import signal_wait
 from perdure_actors.replay.live_state import LiveState
 from perdure_actors.replay.messenger import Messenger
 from perdure_actors.replay.sandbox import unawaited
+from perdure_actors.replay.sandbox.randomness import reseed_sequences
 from perdure_actors.replay.scope import Scope
 from perdure_actors.replay.step_calls import call_step, effect_digest
 from perdure_actors.replay.taking import Inbox
@@ -90,6 +91,16 @@ class RunContext:
 
     def unique(self, key: str) -> str:
         return self.scope.unique(key)
+
+    def seed(self, purpose: str) -> str:
+        return self.scope.seed(purpose)
+
+    def reseed(self) -> None:
+        """A fork has reached its branch point, from where its random values are its own."""
+        for purpose, kept in self._kept.items():
+            if isinstance(kept, Random):
+                kept.seed(self.seed(purpose))
+        reseed_sequences(self.replay.loop)
 
     def set_for_handler(self, variable: ContextVar[Any], value: Any) -> None:
         self.scope.for_steps.setdefault(variable, variable.get())
@@ -215,7 +226,7 @@ class RunContext:
 
     def random(self, purpose: str) -> Random:
         if purpose not in self._kept:
-            self._kept[purpose] = Random(self.unique(purpose))
+            self._kept[purpose] = Random(self.seed(purpose))
         generator: Random = self._kept[purpose]
         return generator
 

@@ -27,6 +27,7 @@ from typing import Any
 
 from perdure_actors.durations import milliseconds
 from perdure_actors.model import waiting
+from perdure_actors.model.context import current
 from perdure_actors.model.definitions import Registry
 from perdure_actors.replay.call import Call, Stop
 from perdure_actors.replay.divergence import divergence
@@ -76,10 +77,10 @@ class Replay:
     # With this many attributes in a dict, every access would take CPython's slow path.
     __slots__ = (
         "_after", "_calls", "_claimable", "_counts", "_held", "_held_back", "_known", "_queue",
-        "_refused", "_timers", "_vault", "_waiters", "cancelled", "catching_up", "divergence",
-        "drained", "holds", "horizon", "journal", "lingering", "loop", "matcher", "replaying",
-        "resumes", "root", "rules", "run", "side_outcomes", "started", "stopping", "time",
-        "timed_out", "to_start", "to_stop", "unclaimed", "unsettled", "unwinding", "waits",
+        "_refused", "_timers", "_vault", "_waiters", "branched", "cancelled", "catching_up",
+        "divergence", "drained", "holds", "horizon", "journal", "lingering", "loop", "matcher",
+        "replaying", "resumes", "root", "rules", "run", "side_outcomes", "started", "stopping",
+        "time", "timed_out", "to_start", "to_stop", "unclaimed", "unsettled", "unwinding", "waits",
         "working",
     )  # fmt: skip
 
@@ -101,7 +102,8 @@ class Replay:
         self.horizon = horizon
         self.root: asyncio.Task[None] | None = None
         self.unwinding = Unwinding()
-        self.resumes = 0
+        #: How many resumes, and how many of a fork's branch points, have been delivered.
+        self.resumes = self.branched = 0
         self.cancelled = False
         #: Whether the handler has used something that is not yet durable, which a step must await.
         self.unsettled = False
@@ -133,7 +135,7 @@ class Replay:
         self._held_back: list[Call] = []
         self._timers: dict[int, dict[int, Timer]] = {}  # those armed, by millisecond and id
         self._refused = 0
-        self._after: list[Callable[[Commit], None]] = []
+        self._after: list[Callable[[Commit], object]] = []
         #: Resolved, one at a time, when nothing is claimable.
         self.catching_up: deque[asyncio.Future[None]] = deque()
         self._waiters: dict[str, deque[asyncio.Future[Entry]]] = {}
@@ -143,7 +145,7 @@ class Replay:
         has_records = journal.outcomes or journal.issued or journal.earlier
         self.matcher = Matcher(journal, registry, vault) if has_records else None
         self.unclaimed = self.matcher.unclaimed if self.matcher else {}
-        for interrupt in journal.interrupts:
+        for interrupt in (*journal.interrupts, *journal.branches):
             self._offer(interrupt)
 
     # Entries in.
@@ -269,6 +271,10 @@ class Replay:
             self._deliver_cancel()
         elif kind is kinds.Resume:
             self.resumes += 1
+        elif kind is kinds.Branch:
+            self.branched += 1
+            context: Any = self.loop.variables[current]
+            context.reseed()
         else:
             call = self._calls[entry.key]
             call.open, call.settled_at = False, len(self._calls)
@@ -282,7 +288,7 @@ class Replay:
                     self._end_stopped(call, entry)
                 elif call.waiter is not None and not _is_done(call.waiter):
                     call.waiter.set_result(entry)
-            call.waiter = call.payload = call.variables = None
+            call.waiter = call.payload = call.variables = call.arguments = None
         if self.drained:
             self.drained.clear()
         if entry.seq > self.horizon:
@@ -344,6 +350,8 @@ class Replay:
             self._held.append(call)
         if self.unclaimed and self.matcher:
             self.matcher.claim(name, key)
+        if key in journal.spare:
+            self._after.append(lambda commit: commit.append(kinds.Claimed(self.run, key)))
         return call
 
     def mark(
@@ -452,7 +460,10 @@ class Replay:
         """Whether there is a record that the handler, having come this far, has yet to ask for."""
         records = (*self.journal.outcomes.items(), *self.journal.issued.items())
         return any(
-            key not in self._calls and SIDE not in key and entry.seq > self.horizon
+            key not in self._calls
+            and SIDE not in key
+            and entry.seq > self.horizon
+            and key not in self.journal.spare
             for key, entry in records
         )
 
@@ -542,7 +553,8 @@ class Replay:
         """Look for a divergence. Returns whether a call was given an old record instead."""
         assert self.matcher is not None
         for call in self._held:
-            if call.adopted or not call.name or (old := self.matcher.candidate(call)) is None:
+            settled = call.adopted or not call.name or call.stand_in is not None
+            if settled or (old := self.matcher.candidate(call)) is None:
                 continue
             policy = self.journal.policy_for(old)
             if policy == "park":

@@ -93,6 +93,8 @@ class Execution:
                 journal.keep_children(children or {})
                 self._start.children = children
         resumed, options = type(mail) is kinds.Resume, journal.message.options or {}
+        if definition.pinned or journal.version is not None or "version" in options:
+            options = self._pin(journal, options, registry.version)
         self.info = RunInfo(
             mail.run,
             definition.name,
@@ -120,6 +122,13 @@ class Execution:
             variables.run(hook, self.info)
         variables.run(current.set, self.context)
         replay.root = replay.loop.create_task(self._main(*arguments), context=variables)
+
+    def _pin(self, journal: Journal, options: dict[str, Any], own: str | None) -> dict[str, Any]:
+        """The options with the run's version, which its children and next generation get too."""
+        if journal.version is None and self._start is not None:
+            journal.version = self._start.version = own
+        options = {name: value for name, value in options.items() if name != "version"}
+        return options | {"version": journal.version} if journal.version else options
 
     async def _main(self, args: Any, kwargs: Any) -> None:
         if self._live_state is not None:
@@ -161,6 +170,8 @@ class Execution:
         if nothing_else and self.done and self._error is None and not self.replay.drained:
             commit.entries.pop()
             self.info.instant = True
+        elif start.version:
+            commit.version(self.info.id, start.version)
 
     @property
     def done(self) -> bool:

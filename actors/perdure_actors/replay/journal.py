@@ -1,13 +1,15 @@
 """One run's records, indexed by the keys of the calls that made them."""
 
+import sys
 from collections import Counter, deque
 from collections.abc import Container, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 from perdure_actors.replay import rules
 from perdure_streams.protocol import entries as kinds
+from perdure_streams.protocol.constants import CARRIED_TWIN
 from perdure_streams.protocol.entries import Entry
 
 #: In the key of what a step's attempt waits for, as opposed to the handler.
@@ -41,7 +43,28 @@ _FOREIGN = {
     kinds.Fired,
     kinds.Cancel,
     kinds.Unpark,
+    kinds.Moved,
 }
+
+
+#: What the idempotency keys of a run's steps derive from, and the same for its children by key.
+Twin = list[Any]
+
+
+@dataclass
+class Rewind:
+    """How a run goes back to before a step. client/rewinding.py works it out."""
+
+    #: The records from this position on are dropped, but for those of effects.
+    at: int
+    #: The keys of earlier calls that are made again, such as the approval of a later step.
+    again: list[str] = field(default_factory=list)
+    #: The later calls of other runs that keep their outcomes, each with the at-most-once steps
+    #: that began under it.
+    kept: dict[str, list[str]] = field(default_factory=dict)
+    #: The at-most-once steps that began under the other later children, and those children.
+    elsewhere: list[str] = field(default_factory=list)
+    twins: dict[str, Twin] = field(default_factory=dict)
 
 
 def outlasts(entry: Entry, end: kinds.Continue | kinds.End) -> bool:
@@ -99,6 +122,21 @@ class Journal:
         #: Whether it was resumed although its earlier steps may no longer hold.
         self.compensated = False
         self._end: kinds.End | None = None
+        #: The keys of an earlier attempt's effects that this one has yet to ask for, and may never.
+        #: For those that it has asked for, the position at which it did.
+        self.spare: set[str] = set()
+        self.claimed: dict[str, int] = {}
+        self._undecided: Container[str] = ()
+        #: What its idempotency keys derive from if they are another run's, and its children's.
+        self.lineage = ""
+        self.twins: dict[str, Twin] = {}
+        #: For a child that a rewind has dropped, that rewind's number: the child gets a new id.
+        self.restarted: dict[str, int] = {}
+        #: The points at which it was forked, and the last if its result has yet to stand in.
+        self.branches: list[kinds.Branch] = []
+        self.stand_in: kinds.Branch | None = None
+        #: The version of the app that it is pinned to. None if that is not settled yet.
+        self.version: str | None = None
         #: For a key whose records have been given to another call, that call's key.
         self.aliases: dict[str, str] = {}
         for entry in entries:
@@ -111,6 +149,8 @@ class Journal:
             if entry.key in self.aliases:
                 entry = replace(entry, key=self.aliases[entry.key])
             self.outcomes.setdefault(entry.key, entry)
+            if self.stand_in is not None and type(entry) is kinds.Step and not entry.attempt:
+                self.stand_in = None
         elif kind in _ISSUES:
             self.issued[entry.key] = entry
             if isinstance(entry, kinds.Begun):
@@ -121,6 +161,9 @@ class Journal:
             self.signals.setdefault(entry.name, deque()).append(entry)
         elif type(entry) is kinds.Message or type(entry) is kinds.Delayed:
             self.message, self.birth = entry, entry.seq
+            if entry.options:
+                self.lineage, self.twins = entry.options.get(CARRIED_TWIN) or ("", {})
+                self.version = entry.options.get("version")
         else:
             self._add_rare(entry)
         if kind not in _FOREIGN:
@@ -133,6 +176,13 @@ class Journal:
                 if self.start is None and self.children:
                     self.keep_children(entry.children or {})
                 self.start, self.last_start = self.start or entry, entry.seq
+                self.version = entry.version or self.version
+            case kinds.Moved():
+                self.version = entry.name
+            case kinds.Branch():
+                self._branch(entry)
+            case kinds.Claimed():
+                self._claim(entry.key, entry.key, entry.seq)
             case kinds.Drained():
                 self.drains[entry.name, entry.number] = entry.seen
             case kinds.Elsewhere():
@@ -151,10 +201,12 @@ class Journal:
                 self.streamed.add(entry.key)
             case kinds.Alias():
                 self.alias(entry.old_key, entry.key, entry.name)
+                if entry.old_key in self.spare:
+                    self._claim(entry.old_key, entry.key, entry.seq)
             case kinds.Parked():
                 self.parked = True
             case kinds.Unpark():
-                self.parked, self.policy, self._policy_since = False, entry.name, entry.seq
+                self._decide(entry)
             case kinds.End():
                 self._end = entry
             case kinds.Resume():
@@ -182,11 +234,26 @@ class Journal:
 
     def policy_for(self, record: Entry) -> str:
         """What to do about a divergence from it. A resume covers only the records before it."""
-        return self.policy if record.seq < self._policy_since else "park"
+        covered = record.seq < self._policy_since and record.key not in self._undecided
+        return self.policy if covered else "park"
+
+    def _decide(self, entry: Entry) -> None:
+        self.parked, self.policy, self._policy_since = False, entry.name, entry.seq
+        self._undecided = ()
+
+    def _claim(self, old: str, new: str, position: int) -> None:
+        self.spare.discard(old)
+        self.claimed[new] = position
+
+    def position(self, record: Entry) -> int:
+        """Where a record comes in this attempt. One from an earlier attempt comes when claimed."""
+        return sys.maxsize if record.key in self.spare else self.claimed.get(record.key, record.seq)
 
     def alias(self, old: str, new: str, name: str) -> None:
         """Let the call with a new key have the records of an old one, and its answer to come."""
         self.aliases[old] = new
+        if old in self.once_steps:
+            self.once_steps[new] = self.once_steps[old]
         for table in (self.outcomes, self.issued):
             if old in table:
                 record = table.pop(old)
@@ -198,7 +265,7 @@ class Journal:
         signals = (signal for queue in self.signals.values() for signal in queue)
         carried = [e for e in (*signals, *self.interrupts) if outlasts(e, entry)]
         self._reset(entry)
-        self.message, self.signals = entry, {}
+        self.message, self.signals, self.version = entry, {}, entry.options.get("version")
         self.outcomes, self.issued, self.children = {}, {}, {}
         self.earlier, self.repeatable, self.once_steps, self.elsewhere = set(), set(), {}, None
         for earlier in carried:
@@ -212,8 +279,10 @@ class Journal:
         self.birth, self.start, self.last_own, self.aliases = entry.seq, None, 0, {}
         self.voided, self.drains, self.policy = set(), {}, "park"
         self.retries, self.interrupts, self.usage, self.parked = {}, [], [], False
+        self.spare, self.claimed, self.restarted = set(), {}, {}
+        self.lineage, self.twins, self.branches, self.stand_in = "", {}, [], None
 
-    def _resume(self, entry: Entry) -> None:
+    def _resume(self, entry: kinds.Resume) -> None:
         once = {key for key, record in self.issued.items() if isinstance(record, kinds.Begun)}
         # Only an end that the handler itself reached says what to forget.
         end = self._end if self._end and self._end.seen is not None else None
@@ -226,11 +295,16 @@ class Journal:
             self._drop_signals(self.taken_signals(end))
             self._start_afresh(entry, once)
             return
-        if not end and (cancel := self._first_cancel()):
+        if entry.rewind:
+            self._go_back(Rewind(**entry.rewind), entry, once, end)
+            listed = []
+        elif not end and (cancel := self._first_cancel()):
             stops = (e for e in self.outcomes.values() if isinstance(e, kinds.Stopped))
             listed = [stop.key for stop in stops if stop.seq > cancel.seq]
-        self.interrupts = [e for e in self.interrupts if isinstance(e, kinds.Resume)] + [entry]
-        self.parked, self.policy, self._policy_since = False, entry.name, entry.seq
+        self.interrupts = [*(e for e in self.interrupts if isinstance(e, kinds.Resume)), entry]
+        self._decide(entry)
+        # What a person has chosen for the steps before a rewind is no word on the effects after it.
+        self._undecided = set(self.spare) if entry.rewind else ()
         self.retries = {}
         self._drop_signals({int(key[1:]) for key in listed if key.startswith("#")})
         for key, record in self.issued.items():
@@ -245,8 +319,54 @@ class Journal:
         self.voided |= void
         self._drop(void)
 
+    def _go_back(self, rewind: Rewind, entry: Entry, once: set[str], end: kinds.End | None) -> None:
+        """Drop the records from a position on. Those of effects stay, for calls that recur."""
+        records = (*self.issued.values(), *self.outcomes.values())
+        later = {e.key for e in records if self.position(e) >= rewind.at} | set(rewind.again)
+        sent = {e.key for e in records if isinstance(e, kinds.Ask) and e.verb in (SIGNAL, ORDER)}
+        effects = {key for key in sent if SIDE not in key} | once
+        self.spare = (later & effects) | (once - self.outcomes.keys()) | rewind.kept.keys()
+        self.once_steps.update(rewind.kept)
+        self.earlier |= (self.spare & once) | {key for key in rewind.kept if rewind.kept[key]}
+        self.restarted |= dict.fromkeys(rewind.twins, entry.seq)
+        self.twins = self.twins | rewind.twins
+        if steps := rewind.elsewhere + (self.elsewhere.steps if self.elsewhere else []):
+            self.elsewhere = kinds.Elsewhere(entry.run, "", " ".join(steps), b"", entry.seq)
+        self._drop_signals({seq for seq in self.taken_signals(end) if seq > rewind.at})
+        self.drains = {drain: seen for drain, seen in self.drains.items() if seen < rewind.at}
+        self.claimed = {key: at for key, at in self.claimed.items() if key not in later}
+        dropped = later - self.spare | rewind.twins.keys()
+        self.children, self.stand_in, self.voided = {}, None, self.voided | dropped
+        self._drop(dropped)
+
+    def heritage(self) -> dict[str, Any]:
+        """What a fork needs besides its records. No call of it may revive the original's child."""
+        return {
+            "spare": sorted(self.spare),
+            "earlier": {key: self.once_steps.get(key, []) for key in sorted(self.earlier)},
+            "voided": sorted(self.voided - self.twins.keys()),
+            "repeatable": sorted(self.repeatable | self.twins.keys()),
+            "elsewhere": self.elsewhere.name if self.elsewhere else "",
+            "twin": [self.lineage, self.twins],
+        }
+
+    def _branch(self, entry: kinds.Branch) -> None:
+        self.branches.append(entry)
+        if (heritage := entry.heritage) is None:  # the run was itself a fork when it was forked
+            return
+        self._decide(entry)
+        self.spare, self.earlier = set(heritage["spare"]), set(heritage["earlier"])
+        self.voided, self.repeatable = set(heritage["voided"]), set(heritage["repeatable"])
+        self.once_steps.update(heritage["earlier"])
+        self.lineage, self.twins = heritage["twin"]
+        if steps := heritage["elsewhere"]:
+            self.elsewhere = kinds.Elsewhere(entry.run, "", steps, b"", entry.seq)
+        self.interrupts += (kinds.Resume(entry.run, "", "", b"", *at) for at in heritage["resumes"])
+        self.stand_in, self.last_start = entry if entry.payload else None, 0
+
     def _start_afresh(self, entry: Entry, once: set[str]) -> None:
         self._reset(entry)
+        self.spare, self.version = set(once), None
         self.taken = []  # they have gone back to the mailbox
         steps = {key for key, record in self.outcomes.items() if isinstance(record, kinds.Step)}
         self.earlier, self.repeatable = once, (self.repeatable | steps) - once
@@ -332,7 +452,10 @@ class Journal:
                 yield self.issued[key]
         for key, record in self.issued.items():
             if (isinstance(record, kinds.Begun) and key not in self.outcomes) or (
-                isinstance(record, kinds.Ask) and record.name and SIDE not in key
+                isinstance(record, kinds.Ask)
+                and record.name
+                and SIDE not in key
+                and (key not in self.spare or key in self.earlier)
             ):
                 yield record
         if self.children:

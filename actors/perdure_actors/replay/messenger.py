@@ -50,7 +50,7 @@ class Messenger:
         if not call.recorded:
             made = command(call)
             if name:
-                call.excerpt = excerpt(identity[-1])
+                call.excerpt, _ = excerpt(identity[-1])
 
             def write(commit: Commit) -> None:
                 subject = about or str(made[1])
@@ -135,8 +135,11 @@ class Messenger:
 
         def command(call: Call) -> Command:
             nonlocal run_id
-            earlier = self._earlier_child(call, target) if self.replay.journal.children else ""
-            run_id = earlier or run_id_for(target, self._scope.unique(call.key)[:24], me.id)
+            journal = self.replay.journal
+            earlier = self._earlier_child(call, target) if journal.children else ""
+            rewind = journal.restarted.get(call.key)
+            unique = self._scope.unique(f"{call.key} {rewind}" if rewind else call.key)
+            run_id = earlier or run_id_for(target, unique[:24], me.id)
             reply = "" if verb == verbs.TELL else self._scope.ticket(call.key)
             watch, revive = verb == verbs.CALL, self._revive(call, bool(earlier))
             sender = me
@@ -144,7 +147,7 @@ class Messenger:
                 sender = replace(me, options=me.options | {"cleanup": True})
             return message_command(
                 self.registry, self.vault, target, run_id, (args, kwargs), plain, reply, sender,
-                watch, revive,
+                watch, revive, journal.twins.get(call.key),
             )  # fmt: skip
 
         def effect(commit: Commit, call: Call) -> None:

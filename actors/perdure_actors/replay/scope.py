@@ -44,6 +44,18 @@ class Scope:
         """The same for this key on every replay and resume, and for nothing else."""
         return self.vault.digest(f"{self._incarnation} {self.replay.journal.birth} {key}").hex()
 
+    def idempotency_key(self, key: str) -> str:
+        """The same, but a call that a fork or a rewind makes again has the key that it had."""
+        return self._derived(self.replay.journal.lineage, key)
+
+    def seed(self, purpose: str) -> str:
+        """The same as `unique`, but up to its branch point a fork has its original's."""
+        ahead = self.replay.journal.branches[self.replay.branched :]
+        return self._derived(ahead[0].seed if ahead else "", purpose)
+
+    def _derived(self, source: str, key: str) -> str:
+        return self.vault.digest(f"{source} {key}").hex() if source else self.unique(key)
+
     def ticket(self, key: str) -> str:
         return commands.reply_address(self._incarnation, self.info.mail, key, self.info.id)
 

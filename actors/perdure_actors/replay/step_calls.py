@@ -6,7 +6,10 @@ from typing import Any
 
 from perdure_actors.api.steps import Step
 from perdure_actors.arguments.callables import plain_result
+from perdure_actors.arguments.capture import captured_from
 from perdure_actors.model.origins import variant_of
+from perdure_actors.replay.call import Call
+from perdure_actors.replay.journal import Journal
 from perdure_actors.replay.matching import Shared
 from perdure_actors.replay.scope import Scope
 from perdure_streams.codec.codec import flatten_or_describe
@@ -49,8 +52,16 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
             call.variables.run(variable.set, value)
         if step.identity is None and len(args) + len(kwargs) > len(plain):
             call.passed = scope.passed_defaults(signature, plain, args, kwargs)
-        call.excerpt = excerpt(plain)
+        if step.transcript is True and step.identity is None and call.passed is None:
+            call.excerpt, whole = excerpt(plain)
+            call.arguments = None if whole else plain
+        else:
+            _transcribe(call, step, plain, args, kwargs)
         call.payload = signature.copy(args, kwargs) if step.identity else signature.load(plain)
+        if (branch := replay.journal.stand_in) is not None and _is_for(
+            branch, call, replay.journal
+        ):
+            call.stand_in, replay.journal.stand_in = branch.payload, None
         if replay.unclaimed:
             call.former = passed_over or scope.renamed(call, lambda name: [name, identity])
     try:
@@ -73,6 +84,26 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
             "a new run."
         )
     raise scope.blamed(failure, call)
+
+
+def _is_for(branch: kinds.Branch, call: Call, journal: Journal) -> bool:
+    """A fork's result is for the same call or, if the code has changed, a new one of its name."""
+    return call.key == branch.key or (call.name == branch.step and call.key not in journal.voided)
+
+
+def _transcribe(call: Call, step: Step[..., Any], plain: Any, args: Any, kwargs: Any) -> None:
+    """For a call whose arguments are more, or less, than `plain`, which identifies it."""
+    signature = step.signature
+    if callable(step.transcript):
+        arguments = captured_from(step.transcript, args, kwargs)
+    elif step.transcript and step.identity is None:
+        arguments = signature.with_defaults(plain, args, kwargs)
+    else:
+        arguments = signature.capture(args, kwargs, hidden=not step.transcript)
+    # People are shown the identity if there is one, since a divergence is about that.
+    shown = plain if step.identity and step.transcript else arguments
+    call.excerpt, whole = excerpt(shown)
+    call.arguments = None if whole and shown is arguments else arguments
 
 
 def _variant_of(scope: Scope, step: Step[..., Any]) -> list[Any]:

@@ -266,6 +266,10 @@ class Activation(Owner):
         if run is None:
             self.worker.refused_snapshot = min(size, self.worker.refused_snapshot)
             self.worker.complain(f"Loading will be slow, as a snapshot was not stored. {error}")
+        elif _drop_arguments(commit, size):
+            self.committer.commit = commit
+            self.release(again=True)
+            return
         elif (step := _step_to_blame(commit, size)) is not None:
             # The step has failed, which its handler can catch, and clean up after.
             step.ok, step.payload = False, sealed_failure(self.worker.store.vault, error)
@@ -329,6 +333,15 @@ class Activation(Owner):
         self.worker.forget(self, fenced and not at_cap)
         if not fenced:
             self.dispatcher.detach()
+
+
+def _drop_arguments(commit: Commit, size: int) -> bool:
+    """If a step's arguments are the commit's largest part, leave them out: they fail no step."""
+    for entry in commit.entries:
+        if type(entry) is kinds.Arguments and len(entry.payload) + len(entry.head()) == size:
+            was_whole, entry.payload = bool(entry.payload), b""
+            return was_whole
+    return False
 
 
 def _step_to_blame(commit: Commit, size: int) -> kinds.Step | None:

@@ -28,6 +28,7 @@ from perdure_actors.worker.nested import NESTED, NestedAttempt
 from perdure_actors.worker.output import StepOutput
 from perdure_actors.worker.step_errors import as_exception, is_for_the_process
 from perdure_actors.worker.step_link import Postponed, StepLink
+from perdure_streams.codec.codec import codec_for
 from perdure_streams.errors import PerdureError
 from perdure_streams.process import clock, forks
 from perdure_streams.protocol import entries as kinds
@@ -122,7 +123,7 @@ class StepRunner(StepInfo):
 
     @property
     def idempotency_key(self) -> str:
-        return self._execution.context.unique(self.call.key)
+        return self._execution.context.scope.idempotency_key(self.call.key)
 
     def stream(self, text: str) -> None:
         self._report().stream(text)
@@ -183,7 +184,9 @@ class StepRunner(StepInfo):
         running_step.set(self)
         self._entered, again = True, False
         try:
-            if not self.stopped and (not first or self._pick_up()):
+            if self.call.stand_in is not None:
+                await self._stand_in(self.call.stand_in)
+            elif not self.stopped and (not first or self._pick_up()):
                 error = await self._attempt_once()
                 again = error is not None and self._fail(error)
         except Postponed as postponed:
@@ -202,6 +205,18 @@ class StepRunner(StepInfo):
                 if self.stopped:
                     record_stop(self._link.commit, self.run.id, self.call, self._absorbed)
                 self._activation.step_ended(self._recorded and not self.stopped)
+
+    async def _stand_in(self, payload: bytes) -> None:
+        """Record a fork's `result` as the outcome. No body runs, so it has had no attempt."""
+        step, self.attempt = self.step, 0
+        try:
+            value = codec_for(Any).load(self.worker.store.vault.open(payload), "the fork's result")
+            if step.stand_in is None:
+                self._record(True, step.signature.as_result(value))
+            else:
+                self._record(True, await step.stand_in(value, *self.args, **self.kwargs))
+        except Exception as error:
+            self._record(False, error)
 
     def _pick_up(self) -> bool:
         """Go on from where earlier owners left the call. Returns whether to attempt it."""
@@ -512,15 +527,19 @@ class StepRunner(StepInfo):
                 ok, value = False, refusal
         if not ok:
             payload = sealed_failure(vault, value)
+        activation, call = self._activation, self.call
+        if call.arguments is not None and retry_in is None:
+            self._link.transcribe(call.arguments)
         if self._reports is not None:
             self._reports.close(value if ok else None)
         # An outcome leaves as the attempt ends, which is at once unless a thread is still running.
-        activation = self._activation
         at_once = ok and not self._in_thread and activation.execution is self._execution
         commit = activation.committer.commit if at_once else self._link.commit
-        call, kind = self.call, kinds.Step if retry_in is None else kinds.Retry
+        kind = kinds.Step if retry_in is None else kinds.Retry
         own = (ok, call.stored_excerpt(vault), self.attempt, self._began, call.origin, call.passed)
-        commit.append(kind(self.run.id, call.key, step.name, payload, 0, 0, *own))
+        commit.append(
+            kind(self.run.id, call.key, step.name, payload, 0, 0, *own, call.arguments is None)
+        )
         if retry_in is None:
             self._recorded = True
         else:

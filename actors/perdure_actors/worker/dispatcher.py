@@ -6,7 +6,7 @@ from perdure_actors.model.definitions import Definition
 from perdure_actors.model.hooks import RunInfo
 from perdure_actors.model.messages import refusal
 from perdure_actors.model.options import DEFAULT_QUEUE
-from perdure_actors.model.side_queues import Resting
+from perdure_actors.model.side_queues import PINNED, Resting
 from perdure_actors.replay.execution import Execution, sealed_failure, write_end
 from perdure_actors.replay.journal import Journal
 from perdure_actors.replay.live_state import NewerState
@@ -67,6 +67,7 @@ class Dispatcher:
         #: Whether to let go of the actor before another turn, once no thread is left running.
         self._leaving = False
         self._takes: Takes | None = None
+        self._version: str | None = None
 
     @property
     def has_work(self) -> bool:
@@ -161,7 +162,7 @@ class Dispatcher:
         try:
             self._start(mail, definition, journal)
         except NewerState as newer:
-            self._hand_back(mail, journal, newer.version, f"the newer version of {definition.name}")
+            self._lacks(mail, journal, newer.version, f"the newer version of {definition.name}")
         except PerdureError as error:
             self._park(mail.run, str(error))
         else:
@@ -205,8 +206,13 @@ class Dispatcher:
             self._activation.release()
         elif queue not in worker.queues:
             self._activation.release(queue=queue, again=True)
+        elif journal.version and journal.version != worker.registry.version:
+            needs = f"the version {journal.version}"
+            self._hand_back(mail, Resting(queue, PINNED + journal.version, 0), needs, False)
+        elif self.has_run and queue in worker.outdated and not journal.version:
+            self._activation.release(queue=queue, again=True)
         elif definition is None or (definition.actor is None) != self.is_task:
-            self._hand_back(mail, journal, 0 if self.is_task else 1, name)
+            self._lacks(mail, journal, 0 if self.is_task else 1, name)
         elif crashed:
             worker.trials.pardon()
             self._park(
@@ -255,7 +261,7 @@ class Dispatcher:
         actor_log.take_mail()
         self.has_run = True
         self.runs[mail.run], self.state.compact = execution.info, definition.compact
-        self._phase, self._earlier, self._closing = None, None, 0
+        self._phase, self._earlier, self._closing, self._version = None, None, 0, journal.version
 
     def _drive_replay(self) -> None:
         assert self.execution is not None
@@ -286,6 +292,10 @@ class Dispatcher:
             self.drop()
             self._end_unrun(execution.info.id, execution.mail.seq, "force")
             self._activation.release(again=not self.is_task)
+            return False
+        if replay.journal.version != self._version:  # it has been moved
+            if not self.attempts.starting:
+                self._activation.release(again=True)
             return False
         done = execution.done
         if (execution.unstarted or replay.has_news) and not done:
@@ -425,14 +435,22 @@ class Dispatcher:
         write_end(self.committer.commit, run, mail, PHASE_CANCELLED)
         self.committer.commit.cancel_children(run, how)
 
-    def _hand_back(self, mail: Entry, journal: Journal, version: int, code: str) -> None:
+    def _lacks(self, mail: Entry, journal: Journal, version: int, code: str) -> None:
         assert journal.message is not None
-        home = journal.options.get("queue", DEFAULT_QUEUE)
+        if journal.version:  # no other worker may have it
+            reason = f"It needs {code}, which its version {journal.version} lacks. Move it."
+            self._park(mail.run, reason)
+        else:
+            home = journal.options.get("queue", DEFAULT_QUEUE)
+            self._hand_back(mail, Resting(home, journal.message.name, version), code, True)
+
+    def _hand_back(self, mail: Entry, resting: Resting, code: str, is_odd: bool) -> None:
         needs = f"a worker that has {code}"
-        self.worker.complain(f"Leaving runs for {needs}.")
+        if is_odd:
+            self.worker.complain(f"Leaving runs for {needs}.")
         self.committer.commit.note(mail.run, needs)
         self._activation.made_progress()
-        self._activation.release(Resting(home, journal.message.name, version).queue, again=True)
+        self._activation.release(resting.queue, again=True)
 
     def _park(self, run: str, reason: str) -> None:
         reason = self.worker.store.vault.seal_as_text(reason[:REASON_CHARS])

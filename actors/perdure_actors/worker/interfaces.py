@@ -30,6 +30,7 @@ class Host(Protocol):
     pid: int
     lease: float
     queues: list[str]
+    outdated: set[str]
     code: dict[str, Any]
     draining: bool
     slots: Slots

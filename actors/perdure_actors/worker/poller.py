@@ -37,6 +37,7 @@ class Poller:
         self._permits: set[int] = set()
         #: What it polls, in this order. The first is the service queue.
         self.queues = list(worker.queues)
+        self._side_queues: list[Resting] = []
         self._rank()
         worker.store.notifications[b"ready"] = self._hear_ready
         worker.store.notifications[b"due"] = lambda partition, notification: self._set_timer(
@@ -133,16 +134,24 @@ class Poller:
         if resting is None or queue in self.queues or resting.home not in worker.queues:
             return
         if resting.can_go_on(worker.registry):
-            self.queues.insert(self.queues.index(resting.home), queue)
-            self._rank()
-            for partition in range(worker.store.partitions):
-                self.look(partition)
+            self._side_queues.append(resting)
+            self.choose_queues()
 
     def serve(self, queue: str) -> None:
         """Serve one more ordinary queue."""
         self._worker.queues.append(queue)
-        self.queues.append(queue)
+        self.choose_queues()
+
+    def choose_queues(self) -> None:
+        """Of a queue that a newer version serves, it polls only the side queues."""
+        worker = self._worker
+        self.queues.clear()
+        for home in worker.queues:
+            self.queues += (side.queue for side in self._side_queues if side.home == home)
+            self.queues += [] if home in worker.outdated else [home]
         self._rank()
+        for partition in range(worker.store.partitions):
+            self.look(partition)
 
     def _rank(self) -> None:
         self._ranks = {queue.encode(): rank for rank, queue in enumerate(self.queues)}
@@ -220,6 +229,7 @@ class Poller:
     ) -> None:
         """Claim up to `room` actors from the first `depth` queues."""
         worker, asked, offer = self._worker, clock.uptime(), self.handoffs.numbers[partition]
+        depth = min(depth, len(self.queues))
         lenders, known = None, self._waiting.get(partition)
         if partition in self._permits and self._may_borrow and not worker.draining:
             self._permits.remove(partition)
@@ -245,7 +255,7 @@ class Poller:
         if is_whole and self._waiting.get(partition) is known:  # or there has been news since
             self._waiting.pop(partition, None)
         if polled.queue:
-            self._mark(partition, self._ranks[polled.queue])
+            self._mark(partition, self._ranks.get(polled.queue, 0))
             if polled.waiting:
                 news = self._waiting.get(partition, polled.waiting)
                 self._waiting[partition] = polled.waiting.beside(news)

@@ -19,6 +19,8 @@ from perdure_streams.protocol.entries import Entry
 from perdure_streams.store.operations.projects import UNSET
 
 POSTPONED = "postponed."
+# With retention, arguments share only what was stored within this part of its time.
+SHARED_FOR = 0.25
 
 
 class Postponed(BaseException):
@@ -47,6 +49,21 @@ class StepLink:
         activation = self._activation
         activation.wake()
         return activation.committer.commit if activation.execution is self._execution else Commit()
+
+    def transcribe(self, arguments: dict[str, Any]) -> None:
+        """Record what the step was asked, unless the turn is over."""
+        activation, worker = self._activation, self.worker
+        if activation.execution is not self._execution or self.run.system:
+            return
+        actor_log, now = activation.committer.actor_log, activation.committer.batcher.now()
+        transcript = actor_log.transcript
+        # Nothing may refer to what has been removed, or to what retention is about to remove.
+        if transcript.base < activation.lease.removed or (
+            now - transcript.since > worker.registry.retention * 1000 * SHARED_FOR
+        ):
+            transcript.restart(actor_log.seen, now)
+        transcript.write(worker.store.vault, entry := kinds.Arguments(*self.place), arguments)
+        activation.committer.commit.append(entry)
 
     async def step_aside(self, register: Any) -> Any:
         """Stop counting as starting until woken. Whoever wakes it counts it again."""

@@ -32,7 +32,7 @@ from perdure_actors.worker.reaper import Reaper
 from perdure_actors.worker.slots import Slots
 from perdure_actors.worker.threads import Threads
 from perdure_actors.worker.trials import Trials
-from perdure_actors.worker.versions import code_of
+from perdure_actors.worker.versions import code_of, following_versions
 from perdure_streams.errors import ConfigError, PerdureError, Unavailable
 from perdure_streams.process import clock, forks
 from perdure_streams.process.tasks import start_task
@@ -87,6 +87,8 @@ class Worker:
         #: Functions that run in place of steps' own, in tests.
         self.stand_ins: dict[Step[..., Any], Callable[..., Any]] = {}
         self.code = code_of(self.registry)
+        #: Those of its queues that workers of a newer version serve.
+        self.outdated: set[str] = set()
         self.draining = False
         self.poller = Poller(self)
         self.slots = Slots(concurrency, self.poller.consider)
@@ -122,6 +124,8 @@ class Worker:
             stack.push_async_callback(self._leave, heartbeat)
             await heartbeat.start()
             await store.listen("work")
+            if self.registry.version is not None:
+                await stack.enter_async_context(following_versions(self, self.poller))
             self.client.project_settings.follow()
             # Not a task group, which would wrap the exceptions of the user's block.
             for service in (self.poller.run, reaper.run):

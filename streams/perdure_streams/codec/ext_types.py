@@ -1,6 +1,7 @@
 """The immutable standard types that are stored as msgpack extensions. The codes are fixed."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from enum import Enum
@@ -43,6 +44,16 @@ class Mark(Enum):
         return f"${self.value}"
 
     __str__ = __repr__
+
+
+@dataclass(frozen=True, repr=False)
+class Omitted:
+    """Stands in a step's recorded arguments for a value that is not there."""
+
+    reason: str
+
+    def __repr__(self) -> str:
+        return f"<{self.reason}>"
 
 
 class Leaf(NamedTuple):
@@ -145,4 +156,5 @@ LEAVES: dict[type, Leaf] = {
         lambda text: SecretBytes(bytes.fromhex(text.removeprefix(_SECRET))),
     ),
     Mark: Leaf(31, lambda mark: mark.value, {mark.value: mark for mark in Mark}.__getitem__),
+    Omitted: Leaf(32, lambda omitted: omitted.reason, Omitted),
 }

@@ -8,7 +8,7 @@ import msgpack
 
 from perdure_streams.errors import Unreadable
 from perdure_streams.protocol.constants import FIELD_KIND, FIELD_PAYLOAD, FIELD_RUN, ORDER_RELEASE
-from perdure_streams.protocol.entries import End, Entry, State, decode_range
+from perdure_streams.protocol.entries import Arguments, End, Entry, State, decode_range
 from perdure_streams.store.admin.records import unpack_record
 from perdure_streams.vault import MOST_SEALED_BYTES, Vault, is_sealed
 
@@ -77,7 +77,7 @@ class Segment:
         for item in self.items:
             fields = item[1]
             if fields[FIELD_RUN - 1] == run and first <= _seq(item) <= last:
-                if fields[FIELD_KIND - 1].decode() not in (State.kind, End.kind):
+                if fields[FIELD_KIND - 1].decode() not in (State.kind, End.kind, Arguments.kind):
                     continue
                 fields[FIELD_PAYLOAD - 1] = b""
             kept.append(item)

@@ -51,14 +51,19 @@ def send(
     queue: str,
     *,
     existing: bool = False,
+    staged: bool = False,
     watch: bool = False,
     when_busy: str = "queue",
     revive: str = AS_IT_IS,
     delay_ms: int = 0,
     fields: Iterable[str] = (),
 ) -> Command:
-    """Queue a message. `fields` are more names and values for the run's record."""
+    """Queue a message. `fields` are more names and values for the run's record.
+
+    If its entries are `staged`, staging.lua says what `head` and `payload` are.
+    """
     flags = (constants.SEND_EXISTING if existing else "") + _WHEN_BUSY[when_busy]
+    flags = constants.SEND_STAGED if staged else flags
     options = (flags + constants.SEND_WATCH if watch else flags, revive, delay_ms)
     return ("send", run, reply, address, head, payload, name, digest, queue, *options, *fields)
 
@@ -94,6 +99,16 @@ def cancel(run: str, reply: str, force: bool) -> Command:
 
 def resume(run: str, reply: str, on_divergence: str, fresh: bool) -> Command:
     return ("resume", run, reply, "fresh" if fresh else on_divergence)
+
+
+def rewind(run: str, reply: str, head: bytes, mail: int) -> Command:
+    """Resume a run with this `Resume` entry's head, unless it has had mail since the one given."""
+    return ("rewind", run, reply, head, mail)
+
+
+def move(run: str, reply: str, version: str) -> Command:
+    """Pin a run to this version of the app, or to none."""
+    return ("move", run, reply, version)
 
 
 def top_up(run: str, reply: str, tokens: int, cost: int) -> Command:

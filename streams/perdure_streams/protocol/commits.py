@@ -56,7 +56,7 @@ class Commit:
         if self.late:
             self._complete()
         if self.references:
-            self._with_references(self.references).write(into, address, fence, seen)
+            self.with_references().write(into, address, fence, seen)
             return
         count = len(self.entries)
         words = COMMIT_WORDS + ENTRY_WORDS * count + len(self.effects)
@@ -101,8 +101,9 @@ class Commit:
         done = self.references or {}
         return [p for p in parts if len(p[0]) >= LARGE_VALUE_BYTES and id(p[0]) not in done]
 
-    def _with_references(self, references: dict[int, tuple[bytes, bytes]]) -> "Commit":
+    def with_references(self) -> "Commit":
         """What is sent. The entries of this one keep their payloads, for the owner to read."""
+        references = self.references or {}
 
         def sent(word: Any) -> Any:
             return references[id(word)][1] if id(word) in references else word
@@ -155,6 +156,10 @@ class Commit:
     def tag(self, run: str, tags: str) -> None:
         """Add these tags to the run's, in place of any with the same names."""
         self._add("tag", run, tags)
+
+    def version(self, run: str, version: str) -> None:
+        """The run is pinned to this version of the app."""
+        self._add("version", run, version)
 
     def changed(self, position: int) -> None:
         """The entry at this position changes the actor's state."""

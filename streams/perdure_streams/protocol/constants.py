@@ -51,6 +51,7 @@ KEY_REMINDER_INDEX: Final = "im:"
 KEY_USERS: Final = "u:"
 KEY_TRACES: Final = "iu:"
 KEY_ERASURE: Final = "y:"
+KEY_STAGED: Final = "g:"
 # The same for channels: one process's notifications, and the growth of one actor's stream.
 CHANNEL_PROCESS: Final = "h:"
 CHANNEL_EVENTS: Final = "e:"
@@ -82,6 +83,7 @@ REPLY_RUN_PATTERN: Final = f"^{REPLY_TO_RUN}%S+ %S+ %S+ (.*)$"
 SEND_EXISTING: Final = "e"  # accept a run of that id whose arguments differ
 SEND_REJECT: Final = "r"  # refuse it if its actor is busy
 SEND_INTERRUPT: Final = "i"  # cancel the run that its actor is busy with
+SEND_STAGED: Final = "s"  # its actor is new, and has the entries that were staged for it
 SEND_WATCH: Final = "w"  # watch the run
 
 # The last field of a `send` may be this, with the at-most-once steps that were called elsewhere.
@@ -115,6 +117,8 @@ REFUSED_UNRESUMABLE: Final = "unresumable"
 REFUSED_COMPENSATED: Final = "compensated"
 REFUSED_STALE: Final = "stale"
 REFUSED_BUSY: Final = "busy"
+REFUSED_OCCUPIED: Final = "occupied"
+REFUSED_OVERTAKEN: Final = "overtaken"
 # Answers a wait for a project's record to change.
 ANSWER_CHANGED: Final = "changed"
 # The run has been taken by the one whose id follows, which the caller must ask instead.
@@ -134,6 +138,8 @@ BOND_DETACHED: Final = "detached"
 BOND_MANAGED: Final = "supervised"
 # What a message carries for each usage ceiling above its run: the owner's id, tokens and cost.
 CARRIED_CEILINGS: Final = "budgets"
+# For a child that is started again after a fork or a rewind: its `Twin`, from the earlier attempt.
+CARRIED_TWIN: Final = "twin"
 # The option that has the payloads of a bundle's other messages.
 CARRIED_BUNDLE: Final = "bundle"
 

@@ -86,6 +86,9 @@ class Message(Entry):
 class Resume(Entry):
     """Runs an ended run again. The name is `fresh`, or what to do about a divergence."""
 
+    #: If it goes back to before a step: the fields of a `Rewind` of the kernel's replay.
+    rewind: dict[str, Any] | None = None
+
     @property
     def origin(self) -> int:
         """The number of the entry at which the run's history starts."""
@@ -180,6 +183,25 @@ class Elsewhere(Entry):
         return self.name.split()
 
 
+@_kind
+class Branch(Entry):
+    """Where a fork leaves its original. The name is what to do about a divergence before here.
+
+    If it has a payload, that stands in for the result of the step with its key.
+    """
+
+    #: What random values were derived from up to here.
+    seed: str = ""
+    step: str = ""
+    #: What the journal had worked out from entries that the fork lacks; see `Journal.heritage`.
+    heritage: dict[str, Any] | None = None
+
+
+@_kind
+class Moved(Entry):
+    """The run is now pinned to the version with this name, or to none."""
+
+
 # Appended by the owner.
 
 
@@ -194,6 +216,8 @@ class Start(Entry):
     rules: int = 1
     #: After a fresh start: the earlier children to take over, each with its at-most-once steps.
     children: dict[str, list[str]] | None = None
+    #: The version of the app that the run is pinned to.
+    version: str | None = None
 
 
 @_kind
@@ -223,6 +247,21 @@ class AttemptEnd(Entry):
     began: int = 0
     origin: StoredOrigin | None = None
     passed: dict[str, str] | None = None
+    #: Whether `shown` has the arguments whole. Otherwise they are in an `Arguments` entry.
+    whole: bool = False
+
+
+@_kind
+class Arguments(Entry):
+    """What the step with this key was asked. arguments/transcript.py of the kernel explains it."""
+
+    #: Whatever it refers to is after this entry.
+    base: int = 0
+    #: The number of its first sequence, and the spans of each.
+    first: int = 0
+    sequences: list[list[list[int]]] = field(default_factory=list)
+    #: Those of the new pieces.
+    digests: bytes = b""
 
 
 @_kind
@@ -276,6 +315,11 @@ class Alias(Entry):
     """The call with this key has been given the records of another."""
 
     old_key: str = ""
+
+
+@_kind
+class Claimed(Entry):
+    """The call with this key has been made again, and has got an earlier attempt's records."""
 
 
 @_kind

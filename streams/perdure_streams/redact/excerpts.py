@@ -25,8 +25,11 @@ _SEQUENCES = frozenset({list, tuple, set, frozenset})
 _cut_mark = re.compile(r"\.\.\. \[(\d[\d,]{0,18}) (?:characters|bytes)\]\Z").search
 
 
-def excerpt(plain: Any) -> bytes:
-    """A few hundred packed bytes, however large the value is. Nothing for no arguments."""
+def excerpt(plain: Any) -> tuple[bytes, bool]:
+    """A few hundred packed bytes, however large the value is, and whether they are all of it.
+
+    They are empty for no arguments.
+    """
     if type(plain) is dict:
         # Most calls have a few short arguments, which need no cutting.
         room = _ROOM
@@ -39,15 +42,17 @@ def excerpt(plain: Any) -> bytes:
             if type(name) is not str or (room := room - len(name) - 4) < 0:
                 break
         else:
-            return pack(plain) if plain else b""
-    return pack(_Cutter().copy(plain, 0))
+            return pack(plain) if plain else b"", True
+    cutter = _Cutter()
+    packed = pack(cutter.copy(plain, 0))
+    return packed, not cutter.has_cut and cutter.room > 0 and packed == pack(plain)
 
 
 class _Cutter:
     """One walk over a plain value, which copies about as much as one line shows."""
 
     def __init__(self) -> None:
-        self.room = _ROOM
+        self.room, self.has_cut = _ROOM, False
 
     def copy(self, value: Any, depth: int) -> Any:
         self.room -= 2
@@ -70,7 +75,7 @@ class _Cutter:
         self.room -= min(len(value), shown)
         if len(value) <= shown + _MARGIN:
             return value
-        mark = cut_mark(value, len(value))
+        mark, self.has_cut = cut_mark(value, len(value)), True
         return value[: shown + _MARGIN] + (mark if type(value) is str else mark.encode())
 
     def mapping(self, value: dict[Any, Any], depth: int) -> dict[Any, Any]:

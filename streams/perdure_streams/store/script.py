@@ -85,7 +85,7 @@ _LAYERS = (
     "control bookkeeping parking usage snapshots delete queries tags projects taking",
     "workers stats retention export positions",
     "values restoring moving resealing cold_retention",
-    "reminders erasing",
+    "reminders erasing staging versions",
 )
 
 BATCH = Script(f"{_layered(_LAYERS, direct=5)}\n{lua('main')}")

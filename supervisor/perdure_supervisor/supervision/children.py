@@ -151,7 +151,7 @@ class ChildSet:
         """Returns the backoff. It starts over after a run that outlasted the longest one."""
         lasted = self._context.now() / 1000 - child.since
         child.streak = 1 if lasted > self.policy.max_backoff else child.streak + 1
-        jitter = Random(self._context.unique(f"{child.run.id} {child.restarts}")).uniform(1, 1.25)
+        jitter = Random(self._context.seed(f"{child.run.id} {child.restarts}")).uniform(1, 1.25)
         delay = doubled(self.policy.backoff, self.policy.max_backoff, child.streak) * jitter
         data = {"child": child.run.id, "reason": self._reason(child), "delay": delay}
         self._emit("restart", child.name, data)

@@ -170,7 +170,7 @@ def test_a_value_that_contains_itself_is_still_named_as_such():
 
 
 def test_previews_and_exceptions_keep_what_fits():
-    assert len(Sanitizer().preview(excerpt({"value": pairs()}))) <= 200
+    assert len(Sanitizer().preview(excerpt({"value": pairs()})[0])) <= 200
     error = ValueError("bad")
     error.small, error.huge, error.texts, error.tree = [1], pairs(), [TEXT] * 5000, forks()
     plain = dump_exception(error)

@@ -37,7 +37,7 @@ PIECES = [
 
 
 def preview(subject, value):
-    return subject.preview(excerpt(value))
+    return subject.preview(excerpt(value)[0])
 
 
 def streamed(masker, text, rng):
@@ -267,7 +267,7 @@ def test_an_excerpt_keeps_no_value_without_what_marks_it_as_secret(value):
 
 def test_an_excerpt_is_small_and_says_what_it_leaves_out():
     arguments = {"text": "word " * 1000, "ids": list(range(1000))}
-    assert len(excerpt(arguments)) < 300
+    assert len(excerpt(arguments)[0]) < 300
     line = preview(sanitizer, arguments)
     assert line.startswith("text='word word ") and "... [5,000 characters]', ids=[0, 1, " in line
     assert re.search(r"(\d+), '… (\d+) more'", line).groups() in {

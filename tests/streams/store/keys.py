@@ -4,7 +4,7 @@ from perdure_streams.store.admin.pause import Exclusive
 
 # These are as many as the app's partitions, queues and names, whatever it has done.
 FIXED = {"meta", "calls", "offers", "workers", "fleet", "queues", "q", "names", "swept"}
-FIXED |= {"outbox", "relay", "sent", "received", "projects", "counts"}
+FIXED |= {"outbox", "relay", "sent", "received", "projects", "counts", "versions"}
 
 
 async def data_keys(app):

@@ -43,6 +43,12 @@ class Sequence:
         #: What the generator's state came from, if the user has called `random.seed`.
         self.origin: bytes | None = None
 
+    def rekey(self, key: str) -> None:
+        """A generator that the user has seeded goes on as it was."""
+        self._key = key
+        if self.origin is None:
+            vars(self).pop("generator", None)
+
     def _derive(self, purpose: object, size: int) -> bytes:
         return shake_256(f"{self._key} {purpose}".encode()).digest(size)
 
@@ -76,9 +82,19 @@ def _sequence(loop: Guarded, caller: Caller | None) -> Sequence | None:
     if (memoized := memoized_frame(frame)) is not None:
         name = f"{name} in {_name(memoized)}"
     if name not in sequences:
-        sequences[name] = Sequence(name, loop.context.unique(f"sequence {name}"))
+        sequences[name] = Sequence(name, _key(loop, name))
     sequence: Sequence = sequences[name]
     return sequence
+
+
+def _key(loop: Guarded, name: str) -> str:
+    key: str = loop.context.seed(f"sequence {name}")
+    return key
+
+
+def reseed_sequences(loop: Guarded) -> None:
+    for name, sequence in loop.sequences.items():
+        sequence.rekey(_key(loop, name))
 
 
 def _name(frame: FrameType) -> str:

@@ -75,7 +75,7 @@ def _in_handler(function: Callable[[], Any]) -> Any:
         muted=False,
         definition=SimpleNamespace(name="handler", fn=names["handler"]),
         now=lambda: _SECONDS * 1000,
-        unique=str,
+        seed=str,
     )
     loop = Loop(context, "self-test")
     loop.variables.run(current.set, context)

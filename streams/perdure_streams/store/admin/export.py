@@ -45,10 +45,12 @@ _SHARED = frozenset({"timers", "outbox"})
 _REBUILT = frozenset({"i", "ip", "is", "names", "t", "renewed", "q", "queues", "sent", "received"})
 _REBUILT |= {"w", "wp", "wh", "ws", "projects", "caps", "awaited"}
 _REBUILT |= {"it", "quiet", "moved", "unsealed"}
-_REBUILT |= {"im", "undated", "iu"}
+_REBUILT |= {"iv", "im", "undated", "iu"}
 _PASSING = frozenset({"meta", "calls", "offers", "workers", "fleet", "relay", "swept"})
+_PASSING |= {"versions"}
 # Pending deletes and restores, which an export carries out first.
 _PASSING |= {"orders", "ordering", "wanted", "d"}
+_PASSING |= {"g"}  # a fork that is being copied
 _PASSING |= {"counts"}  # for the metrics
 _PASSING |= {"f"}  # readers' positions, which expire
 _TIMERS_WITH_A_KEY = (constants.TIMER_OF_RUN, constants.TIMER_VALUE, constants.TIMER_DROP_VALUE)

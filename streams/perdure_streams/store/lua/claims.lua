@@ -48,7 +48,7 @@ local function describe_lease(address, fence, loading)
   loading = loading and (actor.cold or -1) < (actor.base or 0)
   local loaded = loading and batch.budget > 0 and unless_damaged(load, actor) or {}
   return {address, fence, actor.active or '', actor.crashes or 0, actor.lasted or 0, actor.deaths or 0,
-    actor.seen or 0, loaded}
+    actor.seen or 0, math.max(actor.floor or 0, actor.erased or 0), loaded}
 end
 
 -- A hand-off brings the actor's entries along only if it has at most this many.

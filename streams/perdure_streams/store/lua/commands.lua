@@ -14,7 +14,7 @@ local function watches(flags) return string.sub(flags, -1) == SEND_WATCH end
 -- The ops that do something to a run that has finished, which may be in the history store.
 local NEEDS_RECORD = {watch = true, signal = true, cancel = true, resume = true, erase = true, disown = true,
   charge = true, forewarn = true, once = true, top_up = true, follow = true, lead = true, untake = true,
-  lose_taker = true}
+  lose_taker = true, rewind = true, move = true}
 
 -- A send looks for its run only in Redis, since a run whose id may be sent again leaves a stub. The
 -- exception is a given id of the form that perdure draws, which may be that of a run with no stub.

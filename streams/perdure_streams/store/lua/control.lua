@@ -108,19 +108,20 @@ local function resume_refusal(actor, run)
   if run.began and (actor.changed_at or 0) > run.began and actor.changed_at ~= run.kept then return REFUSED_STALE end
 end
 
-local function requeue(actor, run, how, keep_delay)
+local function requeue(actor, run, how, keep_delay, resume_head)
   if keep_delay and not run.mail and (run.due or 0) > NOW then
     set(run, 'deferred', how)
     set(run, 'note', 'its delay')
     set_timer(TIMER_DELAY .. run.id, run.due)
   else
-    post_mail(actor, run, ENTRY_RESUME, head(format('%d', run.origin), how), '')
+    post_mail(actor, run, ENTRY_RESUME, resume_head or head(format('%d', run.origin), how), '')
   end
   set(run, 'phase', PHASE_QUEUED)
   for _, field in ipairs({'ended', 'ended_at', 'spent', 'cancelling', 'again', 'result', 'closing'}) do
     set(run, field, nil)
   end
   if how == 'fresh' then set(run, 'began', nil) end
+  if how == 'fresh' and run.version then later.set_version(run, '') end
   if run.took and how == 'fresh' then later.give_back(run, 0) end
   if run.took then later.tell_taken(run) end
 end
@@ -135,18 +136,19 @@ function later.revive(actor, run, finished)
   return true
 end
 
-local function unpark(actor, run, how)
+-- A run that starts over, or goes back to a step, has to end its attempt first.
+local function unpark(actor, run, how, resume_head)
   set(actor, 'parked', nil)
   set(actor, 'crashes', nil)
   set(run, 'note', nil)
-  if how == 'fresh' then
+  if how == 'fresh' or resume_head then
     revoke(actor)
     set(actor, 'active', nil)
     set(actor, 'listening', nil)
     set(actor, 'waiting', actor.waiting - 1)
     append(actor, ENTRY_END, run.id, mail_head(run, PHASE_CANCELLED), '')
     later.run_finalizers(run)
-    requeue(actor, run, how)
+    requeue(actor, run, how, false, resume_head)
   else
     set(run, 'phase', PHASE_QUEUED)
     deliver(actor, ENTRY_UNPARK, run.id, head('', how), '')
@@ -154,16 +156,25 @@ local function unpark(actor, run, how)
   return 'ok'
 end
 
-function ops.resume(run_id, reply, how)
+function ops.resume(run_id, reply, how, resume_head)
   local run = get_run(run_id)
   if not run then return REFUSED_MISSING end
   if run.taker then return later.pass_to_taker('resume', run, reply, how) end
   local actor = get_actor(run.actor)
-  if run.phase == PHASE_PARKED then return unpark(actor, run, how) end
+  if run.phase == PHASE_PARKED then
+    return resume_head and resume_refusal(actor, run) or unpark(actor, run, how, resume_head)
+  end
   if run.phase ~= PHASE_FAILED and run.phase ~= PHASE_CANCELLED then return REFUSED_UNRESUMABLE, run.phase end
   if not actor or not run.ended then return REFUSED_EXPIRED end
   local refusal = how ~= 'fresh' and resume_refusal(actor, run)
   if refusal then return refusal end
-  requeue(actor, run, how)
+  requeue(actor, run, how, false, resume_head)
   return 'ok'
+end
+
+-- The client has worked out the entry's head from the records of the attempt that had this mail.
+function ops.rewind(run_id, reply, resume_head, mail)
+  local run = get_run(run_id)
+  if run and run.mail ~= tonumber(mail) then return REFUSED_OVERTAKEN end
+  return ops.resume(run_id, reply, '', resume_head)
 end

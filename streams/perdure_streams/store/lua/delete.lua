@@ -12,6 +12,7 @@ local function remove_run(run, gone)
     if run.session then call('ZREM', P .. KEY_SESSION_INDEX .. run.session, run.id) end
     if run.tags then later.unindex_tags(run) end
   end
+  if run.version then later.set_version(run, '') end
   if batch.stored and not run.inner then
     for _, child in ipairs(children(run)) do post({'let_go', child, '', run.id, gone}) end
     if run.result then call('ZREM', P .. 'quiet', QUIET_RUN .. run.id) end
@@ -126,8 +127,8 @@ local function stretches_of(run)
 end
 
 -- Removes a message's entries, but for what its actor's state and mailbox are folded from: its
--- changes of state, and its ends. An entry cannot be edited, so an end that has a payload moves to a
--- sorted set, without that.
+-- changes of state, and its ends. The heads of its steps' arguments stay too, as later ones are read
+-- through them. An entry cannot be edited, so one that loses only its payload moves to a sorted set.
 local function blank(actor, run, low, high)
   local key = P .. KEY_STREAM .. actor.address
   while low <= high do
@@ -136,11 +137,11 @@ local function blank(actor, run, low, high)
     if #items == 0 then return end
     for _, item in ipairs(items) do
       local id, fields = unpack(item)
-      local is_end = fields[FIELD_KIND] == ENTRY_END
-      local stays = fields[FIELD_KIND] == ENTRY_STATE or (is_end and fields[FIELD_PAYLOAD] == '')
+      local keeps_head = fields[FIELD_KIND] == ENTRY_END or fields[FIELD_KIND] == ENTRY_ARGUMENTS
+      local stays = fields[FIELD_KIND] == ENTRY_STATE or (keeps_head and fields[FIELD_PAYLOAD] == '')
       if fields[FIELD_RUN] == run.id and not stays then
         set(actor, 'holes', (actor.holes or 0) + call('XDEL', key, id))
-        if is_end then
+        if keeps_head then
           fields[FIELD_PAYLOAD] = ''
           call('ZADD', P .. KEY_BLANKED .. actor.address, seq_of(item), pack(item))
           set(actor, 'blanked', '1')
@@ -151,7 +152,7 @@ local function blank(actor, run, low, high)
   end
 end
 
--- Up to `most` of these items and of the blanked ends among them, and the last number that they cover.
+-- Up to `most` of these items and of the blanked entries among them, and the last number that they cover.
 function later.with_blanked(actor, items, low, high, most)
   local blanked = call('ZRANGEBYSCORE', P .. KEY_BLANKED .. actor.address, low, high, 'LIMIT', 0, most)
   if #blanked == 0 then return items, high end
@@ -163,6 +164,7 @@ function later.with_blanked(actor, items, low, high, most)
 end
 
 local function blank_in_both_stores(actor, run, stretches)
+  set(actor, 'erased', math.max(actor.erased or 0, stretches[#stretches]))
   for i = 1, #stretches, 2 do blank(actor, run, stretches[i], stretches[i + 1]) end
   if actor.filed then later.order(format('%s%d ', ORDER_MESSAGE, stretches[1]) .. run.id, actor.address, stretches) end
 end

@@ -62,6 +62,7 @@ local function index(run, id, indexed)
     if run.session then gather('ZADD', P .. KEY_SESSION_INDEX .. run.session, created, id) end
     if run.tags then later.index_tags(run) end
   end
+  if run.version then later.index_version(run, id) end
   gather('ZADD', P .. KEY_PHASE_INDEX .. run.phase .. ':' .. run.name, created, id)
 end
 

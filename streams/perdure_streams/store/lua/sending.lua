@@ -77,6 +77,9 @@ function ops.send(run_id, reply, address, message_head, payload, name, digest, q
     local actor, project = get_actor(address), ... and project_among(...)
     if project and is_erasing(project) then return REFUSED_ERASING, project end
     if actor and actor.deleting then return REFUSED_DELETING end
+    local is_staged = flags == SEND_STAGED
+    if is_staged and actor then return REFUSED_OCCUPIED end
+    if is_staged and not later.is_all_staged(message_head, payload) then return REFUSED_OVERTAKEN end
     -- A command that nobody waits for must not be refused: it may be what frees a lock.
     if actor and actor.waiting >= WAITING_MESSAGES and reply ~= '' then return REFUSED_CROWDED end
     if batch.full and is_client(reply) then return REFUSED_FULL end
@@ -87,7 +90,9 @@ function ops.send(run_id, reply, address, message_head, payload, name, digest, q
     actor = actor or new_actor(address)
     run = new_run(actor, run_id, name, digest, queue, ...)
     if (project or actor.user) and not is_task(address) then note_user(actor, project) end
-    if tonumber(delay_ms) > 0 then
+    if is_staged then
+      later.take_staged(actor, run, message_head, payload)
+    elseif tonumber(delay_ms) > 0 then
       later.delay(actor, run, message_head, payload, NOW + delay_ms)
     else
       post_mail(actor, run, ENTRY_MESSAGE, message_head, payload)

@@ -25,6 +25,7 @@ class Lease(NamedTuple):
     lasted: int  # the milliseconds for which it had run at the last of those deaths
     deaths: int  # workers that ever lost it
     seen: int  # how far its last owner had fed the active run, if it let it go of its own accord
+    removed: int  # entries up to this one may have been deleted or trimmed
     loaded: list[Any]  # for `Loaded.of`; empty if the batch had read its fill
 
     @classmethod

@@ -95,6 +95,10 @@ class RunRecord:
     deferred: str | None = None
     once: str = ""
     holds: str = ""
+    forked_from: str | None = None
+    forked_at: str = "0"
+    #: The version of the app that it is pinned to.
+    version: str | None = None
     receipts: str = ""
     #: What its ceiling has been raised by. The cost is in billionths.
     extra_tokens: int = 0

@@ -1,0 +1,266 @@
+"""Storing steps' arguments so that what repeats is stored once for an actor.
+
+A long text, list or dict is cut into *pieces*, and stored as a numbered *sequence*. A sequence is a
+list of spans: stretches of earlier sequences, and stretches of new pieces. So a chat's history
+costs each call one span and its newest messages. To find the spans a writer needs only the pieces'
+digests, which it gets from the heads of `Arguments` entries and keeps in the actor's snapshot.
+
+The payload of an entry is the arguments as a *node*, and then each sequence's new pieces, also as
+nodes. A node is a `Form` and a value, more nodes, or the number of a sequence.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from itertools import compress, count, repeat
+from operator import is_not, ne
+from typing import Any
+
+from perdure_streams.codec.ext_types import Omitted
+from perdure_streams.codec.packing import pack
+from perdure_streams.errors import PerdureError
+from perdure_streams.protocol import entries as kinds
+from perdure_streams.vault import PIECE_DIGEST_BYTES, Vault
+
+
+class Form(IntEnum):
+    """What a node holds. The numbers are stored."""
+
+    VALUE, DICT, LIST, TUPLE = range(4)
+    #: Sequences, by what their pieces are: of a text, of bytes, the items of a list, lists of its
+    #: items, or a dict's keys with their values.
+    TEXT, BYTES, ITEMS, BLOCKS, PAIRS = range(4, 9)
+
+
+#: In a span, in place of an earlier sequence's number.
+NEW = -1
+
+# What is smaller than this is not worth sharing. Inside a piece it is likely to be shared already.
+SMALL_BYTES, SMALL_IN_A_PIECE = 128, 512
+# A dict or, inside a piece, a list with fewer items is taken apart, and is no sequence.
+FEW = 16
+# Items as small as this, such as numbers, are shared in blocks.
+TINY_BYTES, BLOCK_ITEMS, BYTES_PIECE = 12, 256, 16384
+DEEPEST = 12
+# How much a writer remembers.
+MOST_SEQUENCES, MOST_PIECES = 256, 2**17
+
+TOO_LARGE = Omitted("too large to record")
+
+# A piece ends with a line, so that an edit moves only the cuts that are near it.
+_text_pieces = re.compile(r"(?s).{1,512}[^\n]{0,7680}\n?").findall
+
+
+class Transcript:
+    """What an actor's owner remembers of the sequences in its stream."""
+
+    def __init__(self, stored: Sequence[Any] = (0, 0, 0, ())) -> None:
+        #: The sequences that it knows are all after this entry, and no older than this time.
+        self.base: int
+        self.since: int
+        self._next: int
+        self.base, self.since, self._next, sequences = stored
+        self._sequences = {number: _split(digests) for number, digests in sequences}
+        self._size = sum(map(len, self._sequences.values()))
+        # For a piece's digest, a sequence and a place in that. It is made when it is first needed.
+        self._places: dict[bytes, tuple[int, int]] | None = None
+        # The last long list that was given, with its items' digests.
+        self._last: tuple[Sequence[Any], list[bytes]] = ((), [])
+
+    def stored(self) -> list[Any]:
+        sequences = [[number, b"".join(digests)] for number, digests in self._sequences.items()]
+        return [self.base, self.since, self._next, sequences]
+
+    def restart(self, base: int, now: int) -> None:
+        """Refer to nothing that was stored before now. `base` is the last entry of the stream."""
+        self.base, self.since, self._sequences, self._size, self._places = base, now, {}, 0, None
+
+    def fold(self, entry: kinds.Arguments) -> None:
+        """Learn of the sequences in an entry, unless it is one that `write` has made."""
+        if not entry.sequences or entry.first < self._next:
+            return
+        if entry.base != self.base:
+            self.restart(entry.base, entry.time)
+        self._next, new, taken = entry.first, _split(entry.digests), 0
+        for spans in entry.sequences:
+            digests: list[bytes] = []
+            for source, start, length in spans:
+                if source == NEW:
+                    digests += new[taken : taken + length]
+                    taken += length
+                else:
+                    digests += self._sequences[source][start : start + length]
+            self._add(digests, spans)
+
+    def write(self, vault: Vault, entry: kinds.Arguments, plain: dict[str, Any]) -> None:
+        """Fill in the entry. An argument that cannot be stored is replaced by a placeholder."""
+        before = self._next, dict(self._sequences), self._size
+        while True:
+            try:
+                writer = _Writer(self, vault)
+                root = [Form.DICT.value, {name: writer.node(item) for name, item in plain.items()}]
+                entry.payload = vault.seal([root, *writer.pieces], "A step's arguments")
+                break
+            except (PerdureError, RecursionError):
+                self._next, self._sequences, self._size = before[0], dict(before[1]), before[2]
+                self._places = None
+                plain = _without_the_largest(plain)
+        entry.base, entry.first = self.base, before[0]
+        entry.sequences, entry.digests = writer.spans, b"".join(writer.digests)
+
+    def _add(self, digests: list[bytes], spans: Iterable[Sequence[int]]) -> int:
+        """Remember a sequence, in place of any that it holds the most of. Returns its number."""
+        sequences, number = self._sequences, self._next
+        copied: dict[int, int] = {}
+        for source, _, length in spans:
+            if source != NEW:
+                copied[source] = copied.get(source, 0) + length
+        for source, length in copied.items():
+            if 2 * length > len(sequences[source]):
+                self._size -= len(sequences.pop(source))
+        while sequences and (len(sequences) >= MOST_SEQUENCES or self._size > MOST_PIECES):
+            self._size -= len(sequences.pop(next(iter(sequences))))
+        sequences[number], self._next = digests, number + 1
+        self._size += len(digests)
+        if self._places is not None:
+            self._places.update(_places_in(number, digests))
+        return number
+
+    def _find(self, digest: bytes) -> tuple[int, int] | None:
+        if self._places is None or len(self._places) > 4 * self._size + MOST_SEQUENCES:
+            self._places = {}
+            for number, digests in self._sequences.items():
+                self._places.update(_places_in(number, digests))
+        place = self._places.get(digest)
+        return place if place is not None and place[0] in self._sequences else None
+
+    def _digests_of(self, vault: Vault, pieces: Sequence[Any]) -> list[bytes]:
+        """A history's items are often the very objects that the last call had."""
+        before, known = self._last
+        same = next(compress(count(), map(is_not, pieces, before)), min(len(pieces), len(before)))
+        digests = known[:same] + vault.piece_digests(map(pack, pieces[same:]))
+        if len(pieces) >= FEW:
+            self._last = pieces, digests
+        return digests
+
+    def _spans_of(self, digests: list[bytes]) -> list[list[int]]:
+        """A span of new pieces starts with their place in `digests`."""
+        spans: list[list[int]] = []
+        at = 0
+        while at < len(digests):
+            if (place := self._find(digests[at])) is not None:
+                source, start = place
+                spans.append([source, start, _common(digests, at, self._sequences[source], start)])
+                at += spans[-1][2]
+                continue
+            if not spans or spans[-1][0] != NEW:
+                spans.append([NEW, at, 0])
+            spans[-1][2] += 1
+            at += 1
+        return spans
+
+    def _is_recent(self, spans: list[list[int]]) -> bool:
+        """Whether these spans are all of one sequence that is not about to be forgotten."""
+        source, _, length = spans[0]
+        whole = len(spans) == 1 and source != NEW and length == len(self._sequences[source])
+        return whole and self._next - source < MOST_SEQUENCES // 2
+
+
+class _Writer:
+    """Makes the nodes and the sequences of one entry."""
+
+    def __init__(self, transcript: Transcript, vault: Vault) -> None:
+        self._transcript, self._vault = transcript, vault
+        #: For each sequence, its spans and its new pieces. Then the digests of all those pieces.
+        self.spans: list[list[list[int]]] = []
+        self.pieces: list[list[Any]] = []
+        self.digests: list[bytes] = []
+
+    def node(
+        self, value: Any, small: int = SMALL_BYTES, depth: int = 0, is_piece: bool = False
+    ) -> list[Any]:
+        kind = type(value)
+        form, held = Form.VALUE, value
+        if kind is str or kind is bytes:
+            pieces = _cut(value) if len(value) >= small else ()
+            # A piece that is a text of one piece would be found in itself.
+            if len(pieces) > is_piece:
+                form, held = Form.TEXT if kind is str else Form.BYTES, self._sequence(pieces)
+        elif (
+            kind in (dict, list, tuple)
+            and depth < DEEPEST
+            and (len(value) >= small or len(pack(value)) >= small)
+        ):
+            form, held = self._container(value, small, depth + 1)
+        return [form.value, held]
+
+    def _container(self, value: Any, small: int, depth: int) -> tuple[Form, Any]:
+        if type(value) is tuple:
+            return Form.TUPLE, self.node(list(value), small, depth)
+        if type(value) is dict:
+            if len(value) >= FEW:
+                return Form.PAIRS, self._sequence([*map(list, value.items())], depth)
+            return Form.DICT, {key: self.node(item, small, depth) for key, item in value.items()}
+        if len(value) < FEW and small == SMALL_IN_A_PIECE:
+            return Form.LIST, [self.node(item, small, depth) for item in value]
+        if len(value) > BLOCK_ITEMS and len(pack(value[:BLOCK_ITEMS])) < TINY_BYTES * BLOCK_ITEMS:
+            return Form.BLOCKS, self._sequence(_blocks(value, BLOCK_ITEMS))
+        return Form.ITEMS, self._sequence(value, depth)
+
+    def _sequence(self, pieces: Sequence[Any], depth: int = 0) -> int:
+        """With a `depth`, the new pieces are searched for what repeats inside them."""
+        transcript = self._transcript
+        digests = transcript._digests_of(self._vault, pieces)
+        spans = transcript._spans_of(digests)
+        if transcript._is_recent(spans):
+            return spans[0][0]
+        new: list[Any] = []
+        for source, start, length in spans:
+            if source == NEW:
+                new += pieces[start : start + length]
+                self.digests += digests[start : start + length]
+        # Its place is taken first, since the sequences in its pieces may displace its sources.
+        number = transcript._add(digests, spans)
+        self.spans.append(spans)
+        self.pieces.append(nodes := [])
+        if depth:
+            nodes += [self.node(piece, SMALL_IN_A_PIECE, depth, True) for piece in new]
+        else:
+            nodes += [[Form.VALUE.value, piece] for piece in new]
+        return number
+
+
+def _cut(value: str | bytes) -> list[Any]:
+    return _text_pieces(value) if isinstance(value, str) else _blocks(value, BYTES_PIECE)
+
+
+def _split(digests: bytes) -> list[bytes]:
+    return _blocks(digests, PIECE_DIGEST_BYTES)
+
+
+def _blocks(value: Any, size: int) -> list[Any]:
+    return [value[at : at + size] for at in range(0, len(value), size)]
+
+
+def _places_in(number: int, digests: list[bytes]) -> Iterable[tuple[bytes, tuple[int, int]]]:
+    """Last to first, so that a piece which recurs is known by its first place."""
+    places = zip(repeat(number), reversed(range(len(digests))))
+    return zip(reversed(digests), places, strict=True)
+
+
+def _common(ours: list[bytes], at: int, theirs: list[bytes], start: int) -> int:
+    """How many digests are the same from these two places on."""
+    most = min(len(ours) - at, len(theirs) - start)
+    mine = map(ours.__getitem__, range(at, at + most))
+    other = map(theirs.__getitem__, range(start, start + most))
+    return next(compress(count(), map(ne, mine, other)), most)
+
+
+def _without_the_largest(plain: dict[str, Any]) -> dict[str, Any]:
+    def size(name: str) -> float:
+        try:
+            return -1 if plain[name] is TOO_LARGE else len(pack(plain[name]))
+        except PerdureError:
+            return float("inf")
+
+    return plain | {max(plain, key=size): TOO_LARGE}

@@ -1,0 +1,231 @@
+"""Working out how a run goes back to before one of its steps, for `resume(at=)` and `fork`.
+
+The journal drops the later records by itself. What it cannot know is found out here: what became of
+the run's children, and which earlier approvals were for later steps.
+
+A later child is treated in one of three ways, so that none of its effects is doubled:
+
+- A message that was handled, a child that is not this run's to start again, and a finished child
+  that began an at-most-once step keep their outcomes for the same call.
+- Any other is started anew, with a *twin* by which its steps keep their idempotency keys.
+- If that child had begun at-most-once steps, a new call of those parks.
+"""
+
+import asyncio
+from dataclasses import asdict
+from typing import NamedTuple
+
+from perdure_actors.client.records import StoredRun
+from perdure_actors.errors import ForkRefused, ResumeRefused, RunNotFound
+from perdure_actors.model.definitions import Registry
+from perdure_actors.model.messages import refusal
+from perdure_actors.replay import journal as verbs
+from perdure_actors.replay.journal import RELEASE, SIDE, Journal, Rewind, Twin
+from perdure_streams.errors import InvalidArguments
+from perdure_streams.protocol import constants
+from perdure_streams.protocol import entries as kinds
+from perdure_streams.protocol.entries import Entry
+from perdure_streams.store.operations import reading
+from perdure_streams.store.operations.reading import RunRecord
+
+
+class Act(NamedTuple):
+    """A step or a child of a run that goes back. `Registry.before_rewind` gets them in order.
+
+    Before them it gets the vault, and the events that the run emitted before the step.
+    """
+
+    position: int
+    name: str
+    at_most_once: bool
+    #: Whether it comes at or after the step.
+    is_later: bool
+
+
+def stopped_at(run: StoredRun, at: int, forking: bool) -> kinds.Step:
+    """The step to go back to, if the run is in a phase for that."""
+    record, steps = run.record, run.steps()
+    has_stopped = record.finished or record.phase == constants.PHASE_PARKED
+    if forking and not has_stopped:
+        raise ForkRefused(
+            f"The run {record.id} is {record.phase}. Only a run that has ended or is parked can be "
+            "forked, so wait for it or cancel it."
+        )
+    if not forking and (record.phase == constants.PHASE_DONE or not has_stopped):
+        detail = record.phase.encode()
+        raise refusal(constants.REFUSED_UNRESUMABLE, record.id, detail, run.store.vault)
+    for step in steps:
+        if type(at) is int and step.seq == at:
+            return step
+    known = f"Its steps are from {steps[0].seq} to {steps[-1].seq}" if steps else "It has none"
+    raise InvalidArguments(
+        f"The run {run.record.id} has no step at {at!r}. {known}. Give the seq of a step, from "
+        "run.steps() or `perdure show`."
+    )
+
+
+async def go_back(
+    registry: Registry,
+    run: StoredRun,
+    step: kinds.Step,
+    policy: str,
+    forking: bool,
+    stands_in: bool = False,
+) -> kinds.Resume:
+    """The entry that takes the run back. It is added to the run's journal, and is not stored."""
+    record, journal, vault = run.record, run.journal, run.store.vault
+    rewind = await _Planner(run, step, forking).plan(registry, stands_in)
+    if not record.finished:
+        journal.add(kinds.End(record.id, str(record.mail), constants.PHASE_CANCELLED))
+    resume = kinds.Resume(record.id, str(record.origin), policy, b"", record.cursor + 2, 0)
+    resume.rewind = asdict(rewind)
+    journal.add(resume)
+    if journal.compensated and not forking:
+        raise refusal(constants.REFUSED_COMPENSATED, record.id, b"", vault)
+    return resume
+
+
+class _Planner:
+    """Makes one `Rewind`, or says why there can be none."""
+
+    def __init__(self, run: StoredRun, step: kinds.Step, forking: bool) -> None:
+        self._run, self._journal, self._step, self._forking = run, run.journal, step, forking
+        self._rewind = Rewind(self._journal.position(step))
+
+    def _refusal(self, reason: str) -> Exception:
+        step, run_id = self._step, self._run.record.id
+        verb = "be forked" if self._forking else "be resumed"
+        text = f"The run {run_id} cannot {verb} at {step.seq} ({step.name}): {reason}"
+        if self._forking:
+            return ForkRefused(text)
+        error = ResumeRefused(text)
+        error.run_id = run_id
+        return error
+
+    def _is_earlier(self, record: Entry | None) -> bool:
+        return record is not None and self._journal.position(record) < self._rewind.at
+
+    async def plan(self, registry: Registry, stands_in: bool) -> Rewind:
+        journal, rewind = self._journal, self._rewind
+        if cancel := next((e for e in journal.interrupts if type(e) is kinds.Cancel), None):
+            if cancel.seq < rewind.at and self._step.began >= cancel.time:
+                raise self._refusal("that step is part of a cleanup. Choose an earlier one.")
+            rewind.at = min(rewind.at, cancel.seq)
+        # A step whose result is given does not run again either.
+        acts = [
+            Act(
+                journal.position(e),
+                e.name,
+                e.key in journal.once_steps,
+                not (self._is_earlier(e) or (stands_in and e is self._step)),
+            )
+            for e in _acts(journal)
+        ]
+        events = [e for e in self._run.entries if type(e) is kinds.Event and e.seq < rewind.at]
+        for find in registry.before_rewind:
+            for key in find(self._run.store.vault, events, sorted(acts)):
+                rewind.again += (key, f"{RELEASE}{key}.1") if key in journal.issued else ()
+        self._check_holds()
+        await self._place_children()
+        return rewind
+
+    def _check_holds(self) -> None:
+        journal = self._journal
+        for key, ask in journal.issued.items():
+            is_hold = isinstance(ask, kinds.Ask) and ask.verb == verbs.HOLD and SIDE not in key
+            if is_hold and key not in self._rewind.again:
+                release = journal.issued.get(f"{RELEASE}{key}.1")
+                if self._is_earlier(journal.outcomes.get(key)) and not self._is_earlier(release):
+                    raise self._refusal(
+                        "it held a lock or a limit there, so what it had seen may no longer hold. "
+                        "Choose a step before that block, or after it."
+                    )
+
+    async def _place_children(self) -> None:
+        journal, rewind = self._journal, self._rewind
+        asks = _children(journal)
+        records = await reading.run_records(self._run.store, [ask.subject for ask in asks])
+        inherited = set()
+        for ask in asks:
+            if self._is_earlier(ask):
+                self._check_finished(ask, records.get(ask.subject))
+                inherited.add(ask.subject)
+                if (reply := journal.outcomes.get(ask.key)) and not self._is_earlier(reply):
+                    rewind.kept[ask.key] = []
+            else:
+                await self._place_later(ask, records.get(ask.subject))
+        for key, watch in journal.issued.items():
+            # A fork may outlive such a child, which is deleted with the original.
+            if isinstance(watch, kinds.Ask) and watch.verb == verbs.WATCH:
+                reply = journal.outcomes.get(key)
+                if watch.subject in inherited and _succeeded(reply) and not self._is_earlier(reply):
+                    rewind.kept[key] = []
+        # Those that an attempt before a fresh start left, and that no call has taken over.
+        started = {ask.subject for ask in asks}
+        for key, child in journal.children.items():
+            if child.subject not in started:
+                rewind.elsewhere += journal.once_steps.get(key, ())
+        rewind.elsewhere = sorted(set(rewind.elsewhere))
+
+    def _is_own(self, child: RunRecord) -> bool:
+        """Whether it is a part of this run's work, as opposed to another actor's or its own."""
+        is_task = child.actor.startswith(constants.TASK_PREFIX)
+        return is_task and child.parent is not None and child.bond != constants.BOND_DETACHED
+
+    def _check_finished(self, ask: kinds.Ask, child: RunRecord | None) -> None:
+        if ask.verb == verbs.CALL and self._is_earlier(self._journal.outcomes.get(ask.key)):
+            return
+        matters = ask.verb == verbs.CALL or (child is not None and self._is_own(child))
+        ended = child.ended_at if child and child.finished else None
+        if matters and (ask.verb == verbs.CALL or not ended or ended > self._step.time):
+            raise self._refusal(
+                f"its child {ask.subject} had not finished there. Choose a step before that child "
+                "was started, or after it had ended."
+            )
+
+    async def _place_later(self, ask: kinds.Ask, child: RunRecord | None) -> None:
+        rewind, reply = self._rewind, self._journal.outcomes.get(ask.key)
+        # Of a child that has gone, all that is known is what began anywhere under this run.
+        known = self._journal.once_steps.get(ask.key)
+        once = child.once.split() if child and not child.is_tombstone else known
+        once = self._run.record.once.split() if once is None else once
+        has_outcome = ask.verb == verbs.TELL or _succeeded(reply)
+        is_own = child is None or self._is_own(child)
+        if has_outcome and (
+            not is_own or (once and (not child or child.phase == constants.PHASE_DONE))
+        ):
+            rewind.kept[ask.key] = once
+        else:
+            rewind.elsewhere += once
+            rewind.twins[ask.key] = await self._twin_of(ask.subject)
+
+    async def _twin_of(self, run_id: str) -> Twin:
+        try:
+            child = await StoredRun.read(self._run.store, run_id)
+        except RunNotFound:
+            return []
+        if not child.record.finished:
+            raise self._refusal(
+                f"the run {run_id}, which it started later, is still {child.record.phase}, and "
+                f"what that does would be done twice. Wait for it, or cancel it."
+            )
+        asks = _children(child.journal)
+        twins = await asyncio.gather(*(self._twin_of(ask.subject) for ask in asks))
+        children = {ask.key: twin for ask, twin in zip(asks, twins, strict=True)}
+        return [child.journal.lineage or child.seed, child.journal.twins | children]
+
+
+def _children(journal: Journal) -> list[kinds.Ask]:
+    """The records with which the run started tasks and sent messages."""
+    asks = (e for e in journal.issued.values() if isinstance(e, kinds.Ask))
+    return [ask for ask in asks if ask.name and ask.verb in verbs.STARTING]
+
+
+def _acts(journal: Journal) -> list[Entry]:
+    """The records of the steps and the children that the run has come to."""
+    steps = (e for e in journal.outcomes.values() if isinstance(e, kinds.Step))
+    return [e for e in (*steps, *_children(journal)) if e.key not in journal.spare]
+
+
+def _succeeded(reply: Entry | None) -> bool:
+    return reply is not None and reply.name in ("ok", constants.PHASE_DONE)
