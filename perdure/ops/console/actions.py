@@ -14,6 +14,7 @@ from perdure.approvals.client import Approvals
 from perdure.approvals.types import ApprovalNotFound
 from perdure.ops.console.inputs import amount, app_of, person, whole_number
 from perdure.ops.console.passes import same
+from perdure.ops.console.rendering import link
 from perdure.ops.inspect.approvals import outcome, proof_of_revealing
 from perdure.ops.strict_json import load_json
 from perdure_actors.api.run import Run
@@ -60,20 +61,40 @@ async def cancel(request: Request) -> Response:
 
 async def resume(request: Request) -> Response:
     how: Any = (await _form(request)).get("how", "park")
-    await _run(request).resume("park" if how == "fresh" else how, fresh=how == "fresh")
-    return PlainTextResponse("Resumed.")
+    at = whole_number(request.query_params, "at")
+    await _run(request).resume("park" if how == "fresh" else how, fresh=how == "fresh", at=at)
+    return PlainTextResponse("Resumed.") if at is None else _go_to("/transcript", _id(request))
+
+
+async def fork(request: Request) -> Response:
+    form, at = await _form(request), whole_number(request.query_params, "at") or 0
+    given: dict[str, Any] = {"id": form.get("fork"), "key": form.get("key")}
+    if text := form.get("result", "").strip():
+        given["result"] = _json(text, "result")
+    how: Any = form.get("how", "park")
+    made = await _run(request).fork(at, on_divergence=how, **given)
+    return _go_to("/compare", made.id)
 
 
 async def signal(request: Request) -> Response:
     form = await _form(request)
-    try:
-        value = load_json(form.get("value", "").strip() or "null")
-    except (ValueError, RecursionError) as error:
-        raise HTTPException(
-            400, f'The value is not JSON: {error}. Text needs quotes, like "yes".'
-        ) from None
+    value = _json(form.get("value", "").strip() or "null", "value")
     await _run(request).signal(form.get("name", ""), value)
     return PlainTextResponse("Signal sent.")
+
+
+def _json(text: str, what: str) -> Any:
+    try:
+        return load_json(text)
+    except (ValueError, RecursionError) as error:
+        raise HTTPException(
+            400, f'The {what} is not JSON: {error}. Text needs quotes, like "yes".'
+        ) from None
+
+
+def _go_to(path: str, run_id: str) -> Response:
+    """The script opens the page that a 201 names."""
+    return PlainTextResponse(link(path, id=run_id), 201)
 
 
 @asynccontextmanager
@@ -148,5 +169,16 @@ async def set_project(request: Request) -> Response:
     return PlainTextResponse("Saved.")
 
 
-_ACTIONS = (cancel, resume, signal, grant, deny, revoke, top_up_run, top_up_project, set_project)
+_ACTIONS = (
+    cancel,
+    resume,
+    fork,
+    signal,
+    grant,
+    deny,
+    revoke,
+    top_up_run,
+    top_up_project,
+    set_project,
+)
 ROUTES = [Route(f"/{action.__name__}", action, methods=["POST"]) for action in _ACTIONS]

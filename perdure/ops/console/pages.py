@@ -11,9 +11,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from perdure.app import App
 from perdure.ops.console.inputs import app_of, store_of, whole_number
 from perdure.ops.console.projects import project, projects
 from perdure.ops.console.rendering import link, page
+from perdure.ops.console.transcripts import compare, step, transcript
 from perdure.ops.inspect.actors import lately_used, state_at
 from perdure.ops.inspect.approvals import Revealed, show_undelivered
 from perdure.ops.inspect.queueing import why_idle, why_queued
@@ -40,6 +42,7 @@ from perdure_streams.store.store import Store
 
 ROWS = 50
 KEYS = 200
+PINNED_RUNS = 5
 MOST_CANDIDATES = 500
 NEARBY_EVENTS = 12
 _END = 2**53
@@ -85,6 +88,7 @@ async def overview(request: Request) -> Response:
         _glimpse(store, Filter(phase="parked"), 4),
         _glimpse(store, Filter(phase="failed"), 4),
     )
+    versions = await app_of(request).versions.list()
     totals, names = Counter[str](), defaultdict[str, Counter[str]](Counter)
     for (name, phase), count in counts.items():
         totals[phase] += count.runs
@@ -97,6 +101,7 @@ async def overview(request: Request) -> Response:
         names=sorted(names.items(), key=lambda item: (-item[1].total(), item[0]))[:ROWS],
         oldest_queued=min(queued, default=None),
         workers=[worker for worker in workers if worker["live"]],
+        stranded=[version for version in versions if not version.workers],
         approvals=approvals,
         recent=recent,
         stuck=[*(parked or ()), *(failed or ())][:5],
@@ -207,9 +212,21 @@ async def schedules(request: Request) -> Response:
 
 
 async def workers(request: Request) -> Response:
-    return page(
-        request, "workers", workers=await _workers(store_of(request)), silent_ms=fleet.SILENT_MS
-    )
+    app = app_of(request)
+    found, versions = await asyncio.gather(_workers(store_of(request)), app.versions.list())
+    old = [version.name for version in versions if version.runs and not version.newest][:ROWS]
+    pinned = {name: await _some_pinned(app, name) for name in old}
+    values = {"versions": versions[:ROWS], "pinned": pinned, "silent_ms": fleet.SILENT_MS}
+    return page(request, "workers", workers=found, **values)
+
+
+async def _some_pinned(app: App, version: str) -> list[str]:
+    ids = []
+    async for run in app.versions.runs(version):
+        ids.append(run.id)
+        if len(ids) == PINNED_RUNS:
+            break
+    return sorted(ids)
 
 
 async def _pass(request: Request) -> Response:
@@ -227,7 +244,20 @@ def _route(path: str, view: Callable[[Request], Awaitable[Response]]) -> Route:
     return Route(path, respond)
 
 
-_VIEWS = (runs, run, actors, actor, approvals, projects, project, schedules, workers)
+_VIEWS = (
+    runs,
+    run,
+    actors,
+    actor,
+    approvals,
+    projects,
+    project,
+    schedules,
+    workers,
+    transcript,
+    step,
+    compare,
+)
 ROUTES = [
     Route("/pass", _pass),
     _route("/", overview),

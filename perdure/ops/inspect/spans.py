@@ -1,7 +1,7 @@
 """Folds the entries of one run into spans: what it did or waited for, from when to when."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from perdure.ops.inspect import decisions
@@ -20,6 +20,7 @@ from perdure_streams.vault import Vault
 
 # Of each attempt. A run's own traceback is given whole.
 SPAN_TRACEBACK_CHARS = 3000
+_NO_COPIES = (kinds.Start, kinds.Signal, kinds.Cancel, kinds.End)
 
 
 @dataclass(slots=True)
@@ -50,6 +51,10 @@ class Span:
     failure: Failure | None = None
     #: Of a wait for approval, the id of the request.
     request: str | None = None
+    #: Of a step's last attempt, the number that `fork` and `resume` take for the step.
+    step: int | None = None
+    #: Whether a fork has it from its original. It then takes no time.
+    inherited: bool = False
     awaits_signal: ClassVar[bool] = False
 
 
@@ -58,6 +63,11 @@ class SignalWait(Span):
 
     __slots__ = ()
     awaits_signal = True
+
+
+def _inherit(span: Span, time: int) -> None:
+    span.start, span.end, span.inherited = time, span.end and time, True
+    span.tokens, span.cost = 0, 0.0
 
 
 class Fold:
@@ -78,9 +88,14 @@ class Fold:
         self._early: dict[str, int] = {}
         self._awaited: dict[str, str] = {}
         self._fired: Entry | None = None
+        # A fork is given copies of its original's later effects, which count once it claims them.
+        self._forked_at: int | None = None
+        self._spare: dict[str, list[Entry]] = {}
 
     def add(self, entry: Entry) -> None:
-        if (handle := getattr(self, "_on_" + entry.kind, None)) is not None:
+        if entry.time == self._forked_at and not isinstance(entry, _NO_COPIES):
+            self._spare.setdefault(entry.key, []).append(entry)
+        elif (handle := getattr(self, "_on_" + entry.kind, None)) is not None:
             handle(entry)
 
     def spans(self, status: Status, now: int) -> list[Span]:
@@ -162,11 +177,34 @@ class Fold:
 
     def _on_resume(self, entry: Entry) -> None:
         self._close("parked", entry.time)
-        self._point(entry, "resume", "resumed", "" if entry.name == "park" else entry.name)
+        span = self._point(entry, "resume", "resumed", "" if entry.name == "park" else entry.name)
+        if isinstance(entry, kinds.Resume) and entry.rewind:
+            span.detail = f"from before event {entry.rewind['at']} {span.detail}".strip()
 
     _on_unpark = _on_resume
 
+    def _on_branch(self, entry: kinds.Branch) -> None:
+        if entry.heritage is None:  # its original was a fork too
+            return
+        self._spans = [span for span in self._spans if span.kind != "queue"]
+        for span in self._spans:
+            _inherit(span, entry.time)
+        self._point(entry, "resume", "forked", f"before {entry.step}")
+        self._begin("queue", entry, "queue", "queued")
+        self._forked_at = entry.time
+
+    def _on_claimed(self, entry: kinds.Claimed) -> None:
+        count = len(self._spans)
+        for copy in self._spare.pop(entry.key, ()):
+            self.add(replace(copy, time=entry.time))
+        for span in self._spans[count:]:
+            _inherit(span, entry.time)
+
+    def _on_moved(self, entry: kinds.Moved) -> None:
+        self._point(entry, "resume", "moved", f"to the version {entry.name}" if entry.name else "")
+
     def _on_start(self, entry: kinds.Start) -> None:
+        self._forked_at = None
         self._close("queue", entry.started)
 
     def _on_parked(self, entry: kinds.Parked) -> None:
@@ -227,6 +265,7 @@ class Fold:
         self._arguments[span.seq] = entry.shown
         span.start = min(began or span.start, span.start)
         failure = "retried" if isinstance(entry, kinds.Retry) else "failed"
+        span.step = entry.seq if isinstance(entry, kinds.Step) else None
         self._close(entry.key, entry.time, "ok" if ok else failure)
         self._keep(span, entry)
 

@@ -164,7 +164,8 @@ async function send(form, button) {
   if (!answer) {
     toast("The console did not answer. Look at the page again before you retry.", false);
   } else if (answer.status === 201) {
-    return location.assign(answer.text); // the page of what was made
+    location.assign(answer.text);
+    await new Promise(() => {}); // the form stays busy until the next page has come
   } else {
     toast(answer.text, answer.ok);
   }
