@@ -13,7 +13,7 @@ from perdure.ops.inspect.timeline import timeline
 from perdure.testing import env
 from perdure_actors.client.masked_texts import MaskedTexts
 from perdure_actors.model.quoting import quote, unquote
-from perdure_actors.worker import output
+from perdure_actors.worker import output, pacing
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.store.operations import reading
 from tests.agents.test_events import fold
@@ -25,7 +25,8 @@ ONE, TWO = "The first paragraph of it. ", "And then a second one, \ud800 東京.
 
 @pytest.fixture(autouse=True)
 def every_word_a_chunk(monkeypatch):
-    monkeypatch.setattr(output, "COALESCE_SECONDS", 0)
+    for window in ("SHORTEST_SECONDS", "LONGEST_SECONDS", "UNREAD_SECONDS"):
+        monkeypatch.setattr(pacing, window, 0)
 
 
 async def told(events, kinds=("chunk", "reset", "step", "retry")):
@@ -86,8 +87,9 @@ async def test_a_reader_that_lags_gets_the_rest_and_one_that_comes_back_gets_a_r
         await speaker.say("three ")
         speaker.end("one two three and four", "and four")
         await run.result()
-        assert await told(lagging) == ["two three and four", "step"]
-        assert await told(came_back_early) == ["three and four", "step"]
+        # A chunk may have been sent to them with its notification, before it was merged.
+        assert "".join(await told(lagging)) == "two three and four" + "step"
+        assert "".join(await told(came_back_early)) == "three and four" + "step"
         reset, chunk, *_ = [event async for event in run.events(after=cursor)]
         assert (reset.kind, reset.call, chunk.data) == (
             "reset",

@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from perdure import Actor, InvalidArguments, current_step, emit, handler, step
-from perdure_actors.worker import output
+from perdure_actors.worker import pacing
 from tests.support.processes import until
 from tests.support.speakers import Speaker
 
@@ -279,7 +279,8 @@ async def test_the_ending_of_a_text_that_is_cut_off_is_not_held_back(app, drops_
 
 
 async def test_browsers_that_drop_at_random_end_with_one_masked_answer(app, monkeypatch):
-    monkeypatch.setattr(output, "COALESCE_SECONDS", 0)
+    for window in ("SHORTEST_SECONDS", "LONGEST_SECONDS", "UNREAD_SECONDS"):
+        monkeypatch.setattr(pacing, window, 0)
     text = f"Reset your password: open Settings. Then export {KEY} and see the page. " * 4
     speaker, rng = Speaker(app), random.Random(3)
 

@@ -113,7 +113,7 @@ def test_the_reference_has_the_fields_of_each_record():
     for name, thing in PUBLIC.items():
         row = re.search(rf"^\| `{name}` \|(.*)", REFERENCE, re.MULTILINE)
         if row and dataclasses.is_dataclass(thing):
-            fields = {field.name for field in dataclasses.fields(thing)}
+            fields = {field.name for field in dataclasses.fields(thing) if field.name[0] != "_"}
             listed = set(re.findall(r"`(\w+)`", row[1]))
             assert fields <= listed <= fields | set(dir(thing)), name
 

@@ -253,6 +253,7 @@ def step(
     limit: StepLimit | None = None,
     effect: Callable[..., object] | None = None,
     transcript: Transcript = True,
+    stand_in: Callable[..., Awaitable[Any]] | None = None,
 ) -> _Decorator: ...
 def step(fn: Any = None, /, **options: Any) -> Any:
     """Record this function's outcome, so that replay returns it without calling the function."""

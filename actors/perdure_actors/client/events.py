@@ -1,6 +1,7 @@
 """Reading a stream as events: the past, and then the live tail, with no gap or repeat."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Container, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
@@ -25,6 +26,7 @@ from perdure_streams.store.store import Store
 
 # Covers a notification that was lost with no reconnect to show for it.
 REREAD_SECONDS = 10.0
+MOST_SENT = 64
 
 # Replay's own bookkeeping.
 _HIDDEN = frozenset(
@@ -100,10 +102,11 @@ async def follow(
     """Every entry after this number, until the actor is deleted."""
     if type(after) is not int or after < 0:
         raise InvalidArguments(f"after is {after!r}. Give the number of an event, or 0.")
-    incarnation = None
-    with reading.following(store, address) as grown, rereading(grown.set):
+    incarnation, news = None, _News()
+    batcher = store.batcher(reading.partition_at(store, address))
+    with reading.notified(store, address, news.add), rereading(news.add):
         while True:
-            grown.clear()
+            news.messages.clear()
             found = await shared_read(store, address, after)
             if (incarnation or must_exist) and (
                 not found or incarnation not in (None, found.incarnation)
@@ -116,8 +119,38 @@ async def follow(
                 incarnation, after = found.incarnation, found.page.through
                 for entry in found.page.entries:
                     yield entry
-            if after >= top:
-                await grown.wait()
+            while after >= top:
+                while not news.messages:
+                    await news.arrival()
+                if not (message := news.messages.popleft()) or batcher.replicas:
+                    break
+                its_incarnation, chunk = reading.sent_chunk(message)
+                if its_incarnation != incarnation or chunk.seq > after + 1:
+                    break
+                if chunk.seq > after:
+                    after = chunk.seq
+                    yield chunk
+
+
+class _News:
+    """The notifications about a stream that its follower has yet to look at."""
+
+    def __init__(self) -> None:
+        self.messages: deque[bytes] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def add(self, message: bytes = b"") -> None:
+        if len(self.messages) >= MOST_SENT:  # a slow reader gets them in pages instead
+            self.messages.clear()
+            message = b""
+        self.messages.append(message)
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def arrival(self) -> asyncio.Future[None]:
+        self._waiter = self._loop.create_future()
+        return self._waiter
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field, replace
-from functools import partial
 from heapq import heappop, heappush
 from itertools import count, groupby
 from operator import attrgetter
@@ -158,8 +157,8 @@ class TreeFeed(Generic[T]):
         self._behind.add(stream)
         if stream.subscription is None and not new.member.last:
             stream.subscription = ExitStack()
-            hint = partial(self._hint, stream)
-            stream.subscription.enter_context(reading.notified(self._store, address, hint))
+            hints = reading.notified(self._store, address, lambda _: self._hint(stream))
+            stream.subscription.enter_context(hints)
 
     def _drop_closed(self) -> None:
         while self._tree.closed:

@@ -32,7 +32,7 @@ _TURNS = (kinds.Resume, kinds.End)
 
 
 @dataclass
-class _Asked:
+class _AskedBy:
     """The number of one run's first ask for each of its children, up to the number `through`."""
 
     run: str
@@ -61,7 +61,7 @@ class Member:
     closed: bool = False
     children: dict[int, "Member"] = field(default_factory=dict)
     #: Kept only once it has named a run that is older than the ask.
-    asked: _Asked | None = None
+    asked: _AskedBy | None = None
 
 
 def starts_run(entry: Entry) -> TypeGuard[kinds.Ask]:
@@ -214,7 +214,7 @@ class Tree:
         """The number of the first ask of the same run for the same child."""
         if member.asked is None or member.asked.run != ask.run:
             turn = None if member.run else await reading.run_record(self._store, ask.run)
-            member.asked = _Asked(ask.run, turn.origin - 1 if turn else member.first)
+            member.asked = _AskedBy(ask.run, turn.origin - 1 if turn else member.first)
         asked = member.asked
         if ask.seq > asked.through:
             entries = await self._retained(member.address, asked.through, ask.seq + LOOK_AHEAD)

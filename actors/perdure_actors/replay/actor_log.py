@@ -175,6 +175,8 @@ class ActorLog:
     def _fold(self, entry: Entry) -> None:
         if type(entry) is kinds.End:
             self._end(entry)
+        elif isinstance(entry, kinds.Chunk) and entry.key in self._streamed:
+            pass  # one chunk is enough to tell that a step has streamed
         elif type(entry) is kinds.Arguments:
             self.transcript.fold(entry)
         elif isinstance(entry, kinds.Continue):
@@ -187,8 +189,6 @@ class ActorLog:
             self._pass_mail(entry.mail)
         elif isinstance(entry, kinds.State) and not entry.key:
             self._apply(entry.patch)  # new defaults or a migration, which no run's outcome undoes
-        elif isinstance(entry, kinds.Chunk) and entry.key in self._streamed:
-            pass  # one chunk is enough to tell that a step has streamed
         elif type(entry) not in _NOT_RECORDS:
             self.records.setdefault(entry.run, []).append(entry)
             if isinstance(entry, kinds.Cancel):

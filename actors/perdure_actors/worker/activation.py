@@ -310,6 +310,18 @@ class Activation(Owner):
                 reason = worker.store.vault.show_note(entry.reason)
                 log.warning("The run %r is parked. %s", entry.run, reason)
 
+    def streamed(self) -> None:
+        if self.attempts.running > self.attempts.lingering:
+            self.committer.flush()  # that step's end will wake it
+        else:
+            self.wake()
+
+    def followed(self) -> None:
+        """A reader has come, who should not wait for text that was gathered while nobody read."""
+        self.committer.followed = True
+        for attempt in self.attempts.live.values():
+            attempt.flush()
+
     def _variables_of(self, run: RunInfo | None) -> Context:
         """Those that its caller propagated, such as a request's id for the log."""
         variables, worker = Context(), self.worker

@@ -126,7 +126,11 @@ class StepRunner(StepInfo):
         return self._execution.context.scope.idempotency_key(self.call.key)
 
     def stream(self, text: str) -> None:
-        self._report().stream(text)
+        (self._reports or self._report()).stream(text)
+
+    def flush(self) -> None:
+        if self._reports is not None:
+            self._reports.flush()
 
     def usage(self, input_tokens: int = 0, output_tokens: int = 0, cost: float = 0.0) -> None:
         self._report().usage(input_tokens, output_tokens, cost)

@@ -46,6 +46,9 @@ class Owner:
     def landed(self, entries: list[Entry]) -> None:
         """These entries of its own have been committed."""
 
+    def streamed(self) -> None:
+        """A commit of nothing but chunks has been answered, and nothing else is new."""
+
     def lost(self, fenced: bool) -> None:
         """The lease is over: released, or else `fenced`."""
 
@@ -90,6 +93,7 @@ class Committer:
         "cold_through",
         "commit",
         "confirmed",
+        "followed",
         "incarnation",
         "loaded",
         "over",
@@ -111,6 +115,8 @@ class Committer:
         #: When the lease was last known to be good, on `uptime`.
         self.confirmed = clock.uptime()
         self.loaded = self.over = False
+        #: Whether somebody follows the actor's events, as far as the last answer tells.
+        self.followed = True
         #: Whether it has been released or is over. Nothing more that is written will go out.
         self.closing = False
         self._top = 0
@@ -213,6 +219,13 @@ class Committer:
         ):
             self._submit(commit)
 
+    def stream(self, chunk: Entry) -> int:
+        """Append a chunk and send it. Returns its position."""
+        position = self.commit.append(chunk)
+        self.commit.chunks += 1
+        self.flush()
+        return position
+
     def _submit(self, commit: Commit) -> None:
         self._queued, self._bulk = True, commit.size >= BULK_BYTES
         if not self._bulk:
@@ -306,7 +319,11 @@ class Committer:
             self._give_back()
             return
         batcher = self._store.batcher(self._partition, True) if self._bulk else self.batcher
-        seq, at = reply if type(reply) is int else reply[0], batcher.time
+        if type(reply) is int:
+            self.followed, seq = reply > 0, abs(reply)
+        else:
+            seq = reply[0]
+        at = batcher.time
         for entry in commit.entries:
             entry.seq, entry.time = seq, at
             seq += 1
@@ -317,6 +334,10 @@ class Committer:
             self._submit_final()
         elif self._final is not None or (type(reply) is not int and len(reply) == 1):
             self._end(self._final is None)
+        elif type(reply) is int and commit.has_only_chunks and not self._waiters:
+            self.actor_log.extend(commit.entries, seq - 1)
+            self._top = max(self._top, seq - 1)
+            self._owner.streamed()
         else:
             self._take(reply, seq - 1, commit.entries)
 

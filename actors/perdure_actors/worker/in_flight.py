@@ -21,6 +21,8 @@ class LiveStep(Protocol):
 
     def stop(self) -> None: ...
 
+    def flush(self) -> None: ...
+
 
 class InFlight:
     """Counts an actor's steps: each is starting, running, waiting durably, or without a slot."""

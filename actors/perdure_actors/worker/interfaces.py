@@ -12,6 +12,7 @@ from perdure_actors.model.hooks import Hooks
 from perdure_actors.replay.execution import Execution
 from perdure_actors.worker.committer import Committer
 from perdure_actors.worker.in_flight import InFlight
+from perdure_actors.worker.pacing import Pacer
 from perdure_actors.worker.slots import Slot, Slots
 from perdure_actors.worker.threads import Threads
 from perdure_actors.worker.trials import Trial, Trials
@@ -33,6 +34,7 @@ class Host(Protocol):
     outdated: set[str]
     code: dict[str, Any]
     draining: bool
+    pacer: Pacer
     slots: Slots
     trials: Trials
     threads: Threads

@@ -15,8 +15,6 @@ from perdure_streams.protocol.commits import Commit
 from perdure_streams.protocol.constants import CARRIED_CEILINGS
 from perdure_streams.protocol.limits import MIB, PAYLOAD_BYTES
 
-# Text is gathered for this long, so that a token at a time is not a commit at a time.
-COALESCE_SECONDS = 0.02
 CHUNK_CHARS = MIB
 # A longer text stays in its chunks, so a step that streams for ever does not fill its worker.
 MERGED_BYTES = PAYLOAD_BYTES
@@ -25,12 +23,13 @@ MERGED_BYTES = PAYLOAD_BYTES
 class StepOutput:
     """Gathers one attempt's text and usage, and writes them as entries.
 
-    Text goes out in chunks. At the attempt's end one merged entry replaces them.
+    Text goes out in chunks, the first at once and the others as the worker's `Pacer` says.
+    At the attempt's end one merged entry replaces them.
     """
 
     def __init__(self, link: StepLink) -> None:
         self._link, self._number = link, link.attempt
-        self._worker = link.worker
+        self._worker, self._place = link.worker, link.place
         self._lock = threading.Lock()
         self._text: list[str] = []
         self._usage: list[list[int]] = []
@@ -42,16 +41,24 @@ class StepOutput:
         self._chunks: list[tuple[kinds.Chunk, int]] = []
 
     def stream(self, text: str) -> None:
+        # This needs no lock: `_take` clears `_due` first, and then removes only what it has seen.
         if not isinstance(text, str):
             raise InvalidArguments(f"stream() takes a str, and got {type(text).__name__}.")
-        with self._lock:
-            if self._closed:
-                return
-            self._text.append(text)
-            due, self._due = self._due, True
-        if not due:
-            loop = self._worker.loop
-            loop.call_soon_threadsafe(lambda: loop.call_later(COALESCE_SECONDS, self._flush))
+        if self._closed:
+            return
+        self._text.append(text)
+        if not self._due:
+            self._due = True
+            if self._worker.pacer.is_here():
+                self._await_flush()
+            else:
+                self._worker.loop.call_soon_threadsafe(self._await_flush)
+
+    def _await_flush(self) -> None:
+        if self._length:
+            self._worker.pacer.add(self, self._link.is_read)
+        else:
+            self._worker.loop.call_soon(self.flush)
 
     def usage(self, input_tokens: int, output_tokens: int, cost: float) -> None:
         try:
@@ -78,13 +85,14 @@ class StepOutput:
 
     def _take(self, last: bool = False) -> str | None:
         """The text that has gathered, or None once the attempt has ended."""
-        with self._lock:
-            if self._closed:
-                return None
-            pieces, self._text, self._due, self._closed = self._text, [], False, last
+        if self._closed:
+            return None
+        self._due, self._closed = False, last
+        pieces = self._text[:]
+        del self._text[: len(pieces)]
         return "".join(pieces)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if text := self._take():
             self._write(text)
 
@@ -93,8 +101,8 @@ class StepOutput:
             piece = text[at : at + CHUNK_CHARS]
             payload = self._worker.store.vault.seal(piece, "A chunk")
             more = not last or at + CHUNK_CHARS < len(text)
-            chunk = kinds.Chunk(*self._link.place, payload, 0, 0, self._number, self._length, more)
-            self._chunks.append((chunk, self._link.commit.append(chunk)))
+            chunk = kinds.Chunk(*self._place, payload, 0, 0, self._number, self._length, more)
+            self._chunks.append((chunk, self._link.stream(chunk)))
             self._written.append(piece)
             self._length += len(piece)
         if self._length > MERGED_BYTES:

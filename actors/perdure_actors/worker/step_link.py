@@ -50,6 +50,16 @@ class StepLink:
         activation.wake()
         return activation.committer.commit if activation.execution is self._execution else Commit()
 
+    @property
+    def is_read(self) -> bool:
+        """Whether somebody follows the actor's events."""
+        return self._activation.committer.followed
+
+    def stream(self, chunk: kinds.Chunk) -> int:
+        """Like appending it to `commit`, but it wakes nothing, since no handler is to see it."""
+        activation = self._activation
+        return activation.committer.stream(chunk) if activation.execution is self._execution else 0
+
     def transcribe(self, arguments: dict[str, Any]) -> None:
         """Record what the step was asked, unless the turn is over."""
         activation, worker = self._activation, self.worker

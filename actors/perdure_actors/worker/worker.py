@@ -27,6 +27,7 @@ from perdure_actors.replay.sandbox.selftest import check_interpreter
 from perdure_actors.worker.activation import Activation
 from perdure_actors.worker.committer import Committer
 from perdure_actors.worker.failure_log import masked
+from perdure_actors.worker.pacing import Pacer
 from perdure_actors.worker.poller import Poller
 from perdure_actors.worker.reaper import Reaper
 from perdure_actors.worker.slots import Slots
@@ -90,7 +91,7 @@ class Worker:
         #: Those of its queues that workers of a newer version serve.
         self.outdated: set[str] = set()
         self.draining = False
-        self.poller = Poller(self)
+        self.poller, self.pacer = Poller(self), Pacer(self.loop)
         self.slots = Slots(concurrency, self.poller.consider)
         self.trials = Trials(concurrency)
         #: The size of a snapshot that the server has refused, if it has.
@@ -111,6 +112,7 @@ class Worker:
         store.notifications |= {
             b"entry": self._hear,
             b"check": self._hear,
+            b"followed": self._followed,
             b"evicted": self._evicted,
         }
         store.gap_callbacks.append(self._gap)
@@ -286,6 +288,10 @@ class Worker:
         else:
             self.poller.missed(partition, address)  # it may be about a newer lease than this one
             activation.committer.check()
+
+    def _followed(self, partition: int, notification: Notification) -> None:
+        if (activation := self.activations.get(notification[1].decode())) is not None:
+            activation.followed()
 
     def _evicted(self, partition: int, notification: Notification) -> None:
         if not self.draining:

@@ -30,12 +30,13 @@ class Commit:
     Each method that adds an effect is the typed stub of a Lua function in the table `effects`.
     """
 
-    __slots__ = ("effects", "entries", "late", "references", "size")
+    __slots__ = ("chunks", "effects", "entries", "late", "references", "size")
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.effects: list[Arg] = []
-        self.size = 0
+        #: Its size in bytes, and how many of its entries are chunks of streamed text.
+        self.size = self.chunks = 0
         #: By the `id` of each large payload that has been uploaded: it, and what is sent for it.
         self.references: dict[int, tuple[bytes, bytes]] | None = None
         #: Called just before it is sent, when the entries of all earlier commits have numbers.
@@ -43,6 +44,10 @@ class Commit:
 
     def __bool__(self) -> bool:
         return bool(self.entries or self.effects)
+
+    @property
+    def has_only_chunks(self) -> bool:
+        return 0 < self.chunks == len(self.entries) and not self.effects
 
     def append(self, entry: Entry) -> int:
         """Returns the entry's position in the commit."""

@@ -19,6 +19,9 @@ BULK_SUFFIX: Final = "+"
 # Starts the reply of an operation that raised an error in the script.
 FAULT_PREFIX: Final = "!"
 
+# A larger payload is left out of a notification: subscribers' buffers are small.
+NOTIFICATION_BYTES: Final = 16384
+
 # Workers drop the last reply of a client that has written nothing for this long.
 FORGOTTEN_MS: Final = 86_400_000
 # How long an app stays paused after the process that paused it has died.

@@ -12,7 +12,11 @@ local function append(actor, kind, run, entry_head, payload)
   actor.top, batch.raises_format = seq, true
   if actor.largest and #payload + #entry_head > actor.largest then actor.largest = #payload + #entry_head end
   if #payload == REFERENCE_BYTES then later.claim_payload(actor, kind, run, seq, payload) end
-  if actor.followed then actor.grown = true end
+  -- If all that is new is one chunk, its readers are sent that and need not ask.
+  if actor.followed then
+    actor.grown = kind == ENTRY_CHUNK and not actor.grown and #payload < NOTIFICATION_BYTES
+      and pack({actor.inc, seq, kind, run, NOW, entry_head, payload}) or ''
+  end
   if not actor.touched then touch(actor) end
   if kind ~= ENTRY_MESSAGE then
     if seq - actor.last > GAP then actor.gaps = (actor.gaps or '') .. format('%d-%d ', actor.last + 1, seq - 1) end
@@ -57,7 +61,8 @@ function writes.commit(at, stop)
   return first
 end
 
--- If others have appended entries that the owner has not seen, the reply brings those along.
+-- If others have appended entries that the owner has not seen, the reply brings those along. Otherwise
+-- it is the number alone, and negative if nobody follows the actor's events.
 function reads.commit(at, _, first)
   local address, fence, seen, count = unpack(ARGV, at, at + COMMIT_WORDS - 1)
   if first == '' or first == 'overtaken' then return first end
@@ -65,7 +70,7 @@ function reads.commit(at, _, first)
   if not actor or actor.fence ~= fence then return {first} end
   seen = tonumber(seen)
   local last = first + count - 1
-  if first == seen + 1 and last == actor.top then return first end
+  if first == seen + 1 and last == actor.top then return actor.followed and first or -first end
   return {first, later.scan(actor, seen, first, last)}
 end
 

@@ -1,8 +1,5 @@
 -- Getting an entry to an actor's owner.
 
--- A larger payload is left out of a notification: subscribers' buffers are small.
-local NOTIFICATION_BYTES = 16384
-
 local function is_task(address) return string.sub(address, 1, 1) == TASK_PREFIX end
 
 local function notify_owner(actor, item) notify(CHANNEL_PROCESS .. string.match(actor.fence, '^[^ ]*'), item) end

@@ -79,7 +79,7 @@ end
 local function save_actor(actor)
   local address = actor.address
   -- Readers of an actor's events set `followed`. It lapses when nobody is listening.
-  if actor.followed and actor.grown and publish(CHANNEL_EVENTS .. address, '') == 0 then
+  if actor.followed and actor.grown and publish(CHANNEL_EVENTS .. address, actor.grown) == 0 then
     actor.followed = nil
   end
   if batch.stored and not actor.ready and actor.top ~= actor.cold and not actor.has_more_to_move then

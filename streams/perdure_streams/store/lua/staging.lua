@@ -33,7 +33,7 @@ function later.take_staged(actor, run, token, packed)
   call('PERSIST', key)
   actor.top, actor.last, actor.news, actor.largest = summary.top, summary.top, summary.top, summary.largest
   actor.holes = summary.top > summary.count and summary.top - summary.count or nil
-  actor.waiting, actor.queue, actor.grown, batch.raises_format = 1, run.queue or 'default', true, true
+  actor.waiting, actor.queue, actor.grown, batch.raises_format = 1, run.queue or 'default', '', true
   run.origin, run.mail = summary.origin, summary.mail
   if not is_task(actor.address) then
     actor.latest, actor.changed_at, run.began = run.id, summary.changed_at, summary.origin

@@ -139,7 +139,10 @@ end
 function writes.read(at, stop)
   local address, _, _, follow = unpack(ARGV, at, stop)
   local actor = follow == '1' and get_actor(address)
-  if actor then set(actor, 'followed', '1') end
+  if actor and not actor.followed then
+    set(actor, 'followed', '1')
+    if actor.fence then notify_owner(actor, {'followed', address}) end
+  end
   return ''
 end
 

@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
+
+import msgpack
 
 from perdure_streams.errors import HistoryTrimmed, HistoryUnavailable, Unreadable
 from perdure_streams.history import values
@@ -17,7 +19,7 @@ from perdure_streams.protocol.constants import (
     RETRY_READ,
     TASK_PREFIX,
 )
-from perdure_streams.protocol.entries import Entry, decode_range
+from perdure_streams.protocol.entries import Entry, decode, decode_range
 from perdure_streams.protocol.ids import home_of_address
 from perdure_streams.store.admin.records import unpack_record
 from perdure_streams.store.listener import Subscription
@@ -369,23 +371,27 @@ async def history(
 
 
 @contextmanager
-def following(store: Store, address: str) -> Iterator[asyncio.Event]:
-    """An event that is set when the stream may have grown. Clear it, then `read(follow=True)`."""
-    grown = asyncio.Event()
-    with notified(store, address, grown.set):
-        yield grown
+def notified(store: Store, address: str, grown: Callable[[bytes], None]) -> Iterator[None]:
+    """Call `grown` whenever the stream may have grown, for a `read(follow=True)`.
 
-
-@contextmanager
-def notified(store: Store, address: str, hint: Callable[[], None]) -> Iterator[None]:
-    """As `following`, with a function to call in place of the event."""
+    It is given nothing, or a message for `sent_chunk`.
+    """
     channel = f"{key_prefix(store.app, partition_at(store, address))}{CHANNEL_EVENTS}{address}"
-    subscription = Subscription(channel, lambda _: hint(), hint)
+    subscription = Subscription(channel, grown, partial(grown, b""))
     store.listener.subscribe(subscription)
     try:
         yield
     finally:
         store.listener.unsubscribe(subscription)
+
+
+def sent_chunk(message: bytes) -> tuple[str, Entry]:
+    """The stream's incarnation, and a chunk that was all that a call added to it.
+
+    With replicas it may not be durable yet.
+    """
+    incarnation, *fields = msgpack.unpackb(message, raw=True)
+    return incarnation.decode(), decode(*fields)
 
 
 async def run_record(
