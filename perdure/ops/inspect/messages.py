@@ -6,25 +6,40 @@ sanitized, and no shape is an error: what is not recognized stays data.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from perdure_streams.codec.ext_types import Mark
+
 _HISTORY = ("messages", "input", "contents", "history")
 _INSTRUCTIONS = ("instructions", "system_instructions", "system", "systemInstruction")
 _REQUESTS = ("body", "json", "request", "kwargs")
 # The keys under which a step's record or an SDK's response has the model's reply.
-_WRAPPERS = ("value", "response", "body", "output", "choices", "candidates", "message", "content")
+_WRAPPERS = (
+    "value",
+    "response",
+    "body",
+    "output",
+    "choices",
+    "candidates",
+    "messages",
+    "message",
+    "content",
+)
 _MOST_WRAPPERS = 6
 _ROLES = {
     **dict.fromkeys(("user", "human", "user-prompt", "request"), "user"),
-    **dict.fromkeys(("assistant", "ai", "AIMessageChunk", "model", "response"), "assistant"),
+    **dict.fromkeys(
+        ("assistant", "ai", "AIMessage", "AIMessageChunk", "model", "response"), "assistant"
+    ),
     **dict.fromkeys(("system", "developer", "system-prompt"), "system"),
     **dict.fromkeys(("tool", "function"), "tool"),
 }
 _CALLS = ("tool_use", "tool-call", "tool_call", "function_call", "function", "custom_tool_call")
-_RESULTS = ("tool_result", "tool-return", "retry-prompt", "function_call_output")
+_RESULTS = ("tool_result", "tool-return", "retry-prompt", "retry-feedback", "function_call_output")
 
 
 class Part(NamedTuple):
@@ -76,7 +91,13 @@ def reply_in(result: Any, depth: int = 0) -> list[Message]:
         return []
     inner = [result[key] for key in _WRAPPERS if key in result] if isinstance(result, dict) else []
     items = result if isinstance(result, list | tuple) else inner
-    return joined([message for item in items for message in reply_in(item, depth + 1)])
+    found = []
+    for item in items:
+        if any(message.role != "assistant" for message in messages_of(item)):
+            found.clear()  # a whole history was returned, and the reply is only its end
+        else:
+            found += reply_in(item, depth + 1)
+    return joined(found)
 
 
 def joined(messages: list[Message]) -> list[Message]:
@@ -96,7 +117,9 @@ def messages_of(item: Any) -> list[Message]:
         item = {"role": item[0], "content": item[1]}
     if not isinstance(item, dict):
         return []
-    role = _role(_first(item, "role", "kind", "type"))
+    # An object's fields that have their defaults may be left out, so its class has the last word.
+    named = re.split("[.:]", str(item.get(Mark.CLASS, "")))[-1]
+    role = _role(_first(item, "role", "kind", "type") or named)
     if role is None or not item.keys() & {"content", "parts", "tool_calls"}:
         part = _part(item)
         by = {"call": "assistant", "thinking": "assistant", "result": "tool"}.get(part.kind)
