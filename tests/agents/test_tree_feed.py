@@ -476,3 +476,79 @@ async def test_a_cursor_outlasts_a_workers_death(fleet):
         fleet.start(wait=False)
         events += await feed(run, events[-1].cursor)
     assert sorted(texts_of(events)) == sorted(f"Whole {n}." for n in range(12))
+
+
+@pytest.mark.parametrize("way", ["call", "spawn"])
+async def test_children_that_a_turn_revives_after_a_later_one_go_on_where_they_had_ended(app, way):
+    failing = True
+
+    @step
+    async def shaky() -> None:
+        if failing:
+            raise ValueError
+
+    @app.task
+    async def child(depth: int) -> None:
+        emit("said", f"before {depth}")
+        await (start(depth + 1) if depth < 2 else shaky())
+        emit("said", f"after {depth}")
+
+    async def start(depth):
+        await (child(depth) if way == "call" else (await child.spawn(depth)).result())
+
+    @app.actor
+    class Chat(Actor):
+        @handler
+        async def say(self, depth: int) -> None:
+            await (start(depth) if depth else talk("later"))
+
+    async def turns(count, after):
+        events = app.events(Chat, "c", after, descendants=True)
+        return await take(
+            events, lambda g: sum(e.kind == "end" and not e.parent for e in g) == count
+        )
+
+    async with app.worker():
+        run, _ = await Chat.ref("c").say.send(1), await Chat.ref("c").say.send(0)
+        first, failing = await turns(2, 0), False
+        await run.resume()
+        rest = await turns(1, first[-1].cursor)
+        assert said(first + rest) == ["before 1", "before 2", "after 2", "after 1"]
+        assert sorted(places(await turns(3, 0))) == sorted(places(first + rest))
+        for at, event in enumerate(rest[:-1]):
+            assert sorted(places(await turns(1, event.cursor))) == sorted(places(rest[at + 1 :]))
+
+
+async def test_a_view_leads_to_work_below_ended_runs_and_a_deleted_run_gets_an_end(app):
+    @app.task
+    async def errand(depth: int) -> None:
+        emit("said", depth)
+        if depth < 3:
+            await errand.options(id=f"e{depth + 1}").spawn(depth + 1)
+        else:
+            await wait_signal("never")
+
+    @app.actor
+    class Chat(Actor):
+        @handler
+        async def say(self, errands: bool) -> None:
+            await (errand(1) if errands else talk("later"))
+
+    def following(after):
+        return app.events(Chat, "c", after, descendants=True)
+
+    async with app.worker():
+        await Chat.ref("c").say(True)
+        await app.get_run("e2").result()
+        await phase(app.get_run("e3"), "waiting")
+        await Chat.ref("c").say(False)
+        async with aclosing(following(str((await app.inspect(Chat, "c")).cursor))) as events:
+            while (event := await anext(events)).kind != "event":
+                pass
+            assert (event.data, event.parent) == (3, "e2")
+            await app.get_run("e3").delete()
+            live = await take(events, lambda got: got[-1].kind == "end")
+        [later] = await take(following(event.cursor), bool)
+    for end in live[-1], later:
+        assert (end.run_id, end.kind, end.parent) == ("e3", "end", "e2")
+    assert live[-1].cursor == later.cursor

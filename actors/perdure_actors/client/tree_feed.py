@@ -5,6 +5,7 @@ to the stream of each open run, reads those that have grown, and merges what it 
 """
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing
@@ -16,12 +17,12 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from perdure_actors.client import events
 from perdure_actors.client.texts import Texts
-from perdure_actors.client.tree_members import Include, Member, Tree, starts_run
+from perdure_actors.client.tree_members import Include, Member, Tree, names_run
 from perdure_actors.model.status import Event
 from perdure_actors.replay.journal import CALL, WATCH
 from perdure_streams.errors import InvalidArguments
 from perdure_streams.protocol import entries as kinds
-from perdure_streams.protocol.constants import TASK_PREFIX
+from perdure_streams.protocol.constants import PHASE_FAILED, TASK_PREFIX
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.store.operations import reading
 from perdure_streams.store.operations.reading import RunRecord
@@ -57,8 +58,8 @@ class _Reading(Generic[T]):
     texts: T
     #: The last that `texts` has been given. It may hold that one back from the reader.
     fed: int
-    #: What its asks that have been read have started, if anything, by their numbers.
-    started: dict[int, RunRecord | None] = field(default_factory=dict)
+    #: The children that its asks which have been read name, if any, by their numbers.
+    named: dict[int, RunRecord | None] = field(default_factory=dict)
     #: The runs that it awaits, by the keys of its calls.
     awaited: dict[str, str] = field(default_factory=dict)
 
@@ -106,12 +107,14 @@ class TreeFeed(Generic[T]):
         # Streams that must be read before the merge goes on, and those that may have grown.
         self._behind: set[_Stream[T]] = set()
         self._hinted: set[_Stream[T]] = set()
+        #: The ends of deleted runs, which have yet to be handed out.
+        self._endings: list[Passage] = []
         self._woken, self._is_deleted = asyncio.Event(), False
 
     async def start_after(self, cursor: str) -> list[T]:
         """Call this first. Returns the readers of text that start in the middle of their runs."""
         await self._tree.restore(cursor)
-        members = self._tree.members.values()
+        members = [member for member in self._tree.members.values() if not member.is_gone]
         self._restored = [self._reading(member) for member in members if not member.closed]
         return [each.texts for each in self._restored if each.member.row.position]
 
@@ -124,6 +127,8 @@ class TreeFeed(Generic[T]):
         try:
             while self._restored:
                 self._follow(self._restored.pop())
+            for member in [each for each in self._tree.members.values() if each.is_gone]:
+                self._lose(member)
             with events.rereading(self._hint_all):
                 while not self._is_deleted:
                     self._woken.clear()
@@ -162,7 +167,8 @@ class TreeFeed(Generic[T]):
 
     def _drop_closed(self) -> None:
         while self._tree.closed:
-            member = self._tree.closed.pop()
+            if (member := self._tree.closed.pop()).is_gone:
+                continue
             stream = self._streams[member.address]
             del stream.readings[member.run]
             if not stream.readings:
@@ -217,7 +223,8 @@ class TreeFeed(Generic[T]):
         if found is None or stream.incarnation not in ("", found.incarnation):
             members = [each.member for each in stream.readings.values()]
             self._is_deleted |= any(member.parent is None for member in members)
-            self._tree.close(*members)
+            for member in members:
+                self._lose(member)
             return
         page = found.page
         if stream.after > page.top:
@@ -228,6 +235,18 @@ class TreeFeed(Generic[T]):
         stream.has_more = page.through < (self._last_of(stream) or page.top)
         stream.buffer.extend(entry for entry in page.entries if stream.reading_of(entry))
         self._queue(stream)
+
+    def _lose(self, member: Member) -> None:
+        """A deleted child's entries have gone with it, so its end is made up.
+
+        It is like the one that a deleted message leaves in its actor's stream.
+        """
+        is_told = bool(member.outcome) or self._is_deleted
+        self._tree.close(member)
+        if not is_told:
+            seq, now = member.row.position + 1, int(time.time() * 1000)
+            end = kinds.End(member.run, "", PHASE_FAILED, b"", seq, now)
+            self._endings.append(self._passage([end], member))
 
     def _pass_trimmed(self, stream: _Stream[T], trimmed: int) -> None:
         """Retention may take what a reader has not begun, or has finished, but not the middle."""
@@ -252,7 +271,7 @@ class TreeFeed(Generic[T]):
     # Merging them.
 
     async def _merged(self) -> list[Passage]:
-        batch: list[Passage] = []
+        batch, self._endings = self._endings, []
         while self._heads and len(batch) < BATCH_ENTRIES:
             *_, stream, entry = self._heads[0]
             if not stream.buffer or stream.buffer[0] is not entry:
@@ -265,11 +284,14 @@ class TreeFeed(Generic[T]):
             if self._behind and type(entry) is not kinds.Ask:
                 break
             heappop(self._heads)
-            if each and starts_run(entry) and entry.seq not in each.started:
+            if each and names_run(entry) and entry.seq not in each.named:
                 await self._look_up_children(stream, each)
             stream.buffer.popleft()
             self._queue(stream)
             if each:
+                each.fed = entry.seq
+                if type(entry) is kinds.Ask:
+                    await self._note_ask(each, entry)
                 self._pass_on(each, entry, batch)
         return batch
 
@@ -279,26 +301,29 @@ class TreeFeed(Generic[T]):
             self._must_read(self._streams[child.address])
 
     async def _look_up_children(self, stream: _Stream[T], each: _Reading[T]) -> None:
-        asks = [e for e in stream.buffer if starts_run(e) and stream.reading_of(e) is each]
-        found = await self._tree.started_by(each.member, asks)
-        each.started = {ask.seq: found.get(ask.seq) for ask in asks}
+        asks = [e for e in stream.buffer if names_run(e) and stream.reading_of(e) is each]
+        found = await self._tree.named_by(each.member, asks)
+        each.named = {ask.seq: found.get(ask.seq) for ask in asks}
+
+    async def _note_ask(self, each: _Reading[T], ask: kinds.Ask) -> None:
+        if ask.verb in (CALL, WATCH):
+            each.awaited[ask.key] = ask.subject
+        record = each.named.pop(ask.seq, None)
+        if record and (child := await self._tree.adopt(each.member, ask, record)):
+            self._follow(self._reading(child))
 
     def _pass_on(self, each: _Reading[T], stored: Entry, batch: list[Passage]) -> None:
-        tree, member, each.fed = self._tree, each.member, stored.seq
-        if type(stored) is kinds.Ask:
-            if stored.verb in (CALL, WATCH):
-                each.awaited[stored.key] = stored.subject
-            record = each.started.pop(stored.seq, None)
-            if record and (child := tree.adopt(member, stored, record)):
-                self._follow(self._reading(child))
-        elif type(stored) is kinds.End:
+        if type(stored) is kinds.End:
             each.awaited.clear()
         for _, group in groupby(each.texts.read(stored), attrgetter("seq")):
             entries = list(group)
-            tree.advance(member, entries[-1])
-            cursor = tree.cursors.current() if self._has_cursors else ""
-            batch.append(Passage(entries, cursor, member.starter))
+            self._tree.advance(each.member, entries[-1])
+            batch.append(self._passage(entries, each.member))
         self._drop_closed()
+
+    def _passage(self, entries: Sequence[Entry], member: Member) -> Passage:
+        cursor = self._tree.cursors.current() if self._has_cursors else ""
+        return Passage(entries, cursor, member.starter)
 
 
 async def tree_events(

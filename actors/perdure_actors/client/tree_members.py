@@ -1,7 +1,8 @@
 """Which runs a tree's feed follows.
 
 A run joins when the reader passes the `ask` that started it, and leaves when the reader has had its
-end. One that has failed or was cancelled stays while its parent may yet resume it.
+end. One that has failed or was cancelled stays while its parent may soon resume it. If it is
+resumed after it has left, it joins again where it had ended.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from typing import TypeGuard
 from perdure_actors.client.queries import status_of
 from perdure_actors.client.tree_cursors import ROOT, Cursors, Row, plain_number, rows_at
 from perdure_actors.model.status import Status
-from perdure_actors.replay.journal import STARTING
+from perdure_actors.replay.journal import STARTING, WATCH
 from perdure_streams.errors import HistoryTrimmed
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.constants import PHASE_DONE, TASK_PREFIX
@@ -59,6 +60,8 @@ class Member:
     outcome: str = ""
     #: Whether it is read no more. It stays in the cursor while any run below it does.
     closed: bool = False
+    #: Whether it had been deleted when its reader came back.
+    is_gone: bool = False
     children: dict[int, "Member"] = field(default_factory=dict)
     #: Kept only once it has named a run that is older than the ask.
     asked: _AskedBy | None = None
@@ -67,6 +70,11 @@ class Member:
 def starts_run(entry: Entry) -> TypeGuard[kinds.Ask]:
     """A message to a system actor has no name, and is no child."""
     return type(entry) is kinds.Ask and entry.verb in STARTING and bool(entry.name)
+
+
+def names_run(entry: Entry) -> TypeGuard[kinds.Ask]:
+    """To await a child that has failed may revive it, as to call it again may."""
+    return starts_run(entry) or (type(entry) is kinds.Ask and entry.verb == WATCH)
 
 
 class Tree:
@@ -103,29 +111,46 @@ class Tree:
                     level.append(self._add(n, rows[n], parent, record))
                 elif n in below:
                     raise _out_of_reach(ask.subject)
+                elif record is None and ask.subject not in self.members:
+                    gone = Member(n, rows[n], "", ask.subject, parent, ask.run, is_gone=True)
+                    self._enter(gone)
 
-    async def started_by(self, member: Member, asks: Sequence[kinds.Ask]) -> dict[int, RunRecord]:
-        """The children that these asks of a member's have started, by the number of the ask."""
+    async def named_by(self, member: Member, asks: Sequence[kinds.Ask]) -> dict[int, RunRecord]:
+        """The children that these asks of a member's name, by the number of the ask."""
         records = await self._records(ask.subject for ask in asks)
-        if missing := [ask.subject for ask in asks if ask.subject not in records]:
+        if missing := [a.subject for a in asks if starts_run(a) and a.subject not in records]:
             # A message may still be on its way. If it is not, it was refused or has been removed.
             await self._store.relay.flush(reading.partition_at(self._store, member.address))
             records |= await self._records(missing)
-        found = {}
-        for ask in asks:
-            if (record := records.get(ask.subject)) and self._may_join(record, ask):
-                # An ask with an id may name an older child. Servers' clocks differ, so check.
-                is_older = record.created // 1000 < ask.time
-                is_repeat = is_older and await self._first_ask(member, ask) < ask.seq
-                # An actor's later turn closes the failed children of one that may yet be resumed.
-                if not is_repeat or (not member.run and _may_be_revived(record, ask)):
-                    found[ask.seq] = record
-        return found
+        named = ((ask, records.get(ask.subject)) for ask in asks)
+        return {ask.seq: record for ask, record in named if record and self._may_join(record, ask)}
 
-    def adopt(self, parent: Member, ask: kinds.Ask, record: RunRecord) -> Member | None:
+    async def adopt(self, parent: Member, ask: kinds.Ask, record: RunRecord) -> Member | None:
+        """Returns the child that the ask names, if it joins now."""
         if record.id in self.members:
             return None
-        return self._add(self._last_number + 1, Row(parent.number, ask.seq, 0), parent, record)
+        # An ask with an id may name an older child. Servers' clocks differ, so check.
+        is_older = record.created // 1000 < ask.time
+        if starts_run(ask) and not (is_older and await self._first_ask(parent, ask) < ask.seq):
+            return self._join(parent, ask.seq, record, 0)
+        if not _may_be_revived(record, ask):
+            return None
+        first = await self._first_ask(parent, ask)
+        position = await self._before_revival(record, ask) if first < ask.seq else 0
+        return self._join(parent, first, record, position) if position else None
+
+    def _join(self, parent: Member, ask: int, record: RunRecord, position: int) -> Member:
+        return self._add(self._last_number + 1, Row(parent.number, ask, position), parent, record)
+
+    async def _before_revival(self, record: RunRecord, ask: kinds.Ask) -> int:
+        """Where a child that has left the tree goes on from, or 0 if it has nothing more."""
+        entries = await self._retained(record.actor, record.origin - 2, record.mail)
+        resumes = [e for e in entries if type(e) is kinds.Resume and e.run == record.id]
+        if later := [resume for resume in resumes if resume.time >= ask.time]:
+            return later[0].seq - 1
+        if record.finished:
+            return 0 if record.phase == PHASE_DONE else record.ended
+        return resumes[-1].seq - 1 if resumes else 0
 
     def advance(self, member: Member, entry: Entry) -> None:
         """The reader has had this entry."""
@@ -152,10 +177,13 @@ class Tree:
             member.closed = True
             self.closed.append(member)
             closing += (child for child in member.children.values() if child.outcome)
-            while member.closed and not member.children and member.parent:
-                del member.parent.children[member.number], self.members[member.run]
-                self.cursors.drop(member.number)
-                member = member.parent
+            self._prune(member)
+
+    def _prune(self, member: Member, kept: Member | None = None) -> None:
+        while member.closed and not member.children and member.parent and member is not kept:
+            del member.parent.children[member.number], self.members[member.run]
+            self.cursors.drop(member.number)
+            member = member.parent
 
     def _set_outcome(self, member: Member, outcome: str) -> None:
         self.unfinished += bool(member.outcome) - bool(outcome)
@@ -163,20 +191,23 @@ class Tree:
 
     def _add(self, number: int, row: Row, parent: Member | None, run: RunRecord | None) -> Member:
         member = Member(number, row, self._address, parent=parent)
-        self.unfinished += 1
         if run is not None:
             member.address, member.run, member.first = run.actor, run.id, run.origin - 1
             member.last = run.ended if run.phase == PHASE_DONE else 0
             if 0 < run.ended <= row.position <= run.cursor:
-                self._set_outcome(member, run.phase)
-                member.closed = run.phase == PHASE_DONE
+                member.outcome, member.closed = run.phase, run.phase == PHASE_DONE
             if parent is not None:
                 member.starter, member.depth = run.parent or "", parent.depth + 1
-                parent.children[number] = member
                 if run.actor.startswith(TASK_PREFIX):
                     member.first = 0  # it may have continued as new before the reader came
-        self.members[member.run], self._last_number = member, max(number, self._last_number)
-        self.cursors.put(number, row)
+        return self._enter(member)
+
+    def _enter(self, member: Member) -> Member:
+        self.unfinished += not member.outcome
+        if member.parent is not None:
+            member.parent.children[member.number] = member
+        self.members[member.run], self._last_number = member, max(member.number, self._last_number)
+        self.cursors.put(member.number, member.row)
         return member
 
     def _may_join(self, record: RunRecord, ask: kinds.Ask) -> bool:
@@ -186,10 +217,11 @@ class Tree:
         is_wanted = self._include is None or self._include(status_of(record, self._store.vault))
         return is_child and is_wanted and not is_covered
 
-    async def _records(self, ids: Iterable[str]) -> dict[str, RunRecord]:
+    async def _records(self, ids: Iterable[str], children: int = 0) -> dict[str, RunRecord]:
         wanted, found = list(dict.fromkeys(ids)), dict[str, RunRecord]()
         for at in range(0, len(wanted), RECORDS_AT_ONCE):
-            found |= await reading.run_records(self._store, wanted[at : at + RECORDS_AT_ONCE])
+            some = wanted[at : at + RECORDS_AT_ONCE]
+            found |= await reading.run_records(self._store, some, children=children)
         return found
 
     async def _ask_at(self, parent: Member, seq: int) -> kinds.Ask:
@@ -224,26 +256,50 @@ class Tree:
             asked.through = entries[-1].seq if entries else ask.seq
         return asked.firsts.get(ask.subject, ask.seq)
 
-    async def _add_earlier(self, root: Member) -> None:
+    async def _add_earlier(self, member: Member, then: int = 0) -> None:
         """A plain number says nothing of the children before it, so they are read from the start.
 
-        Left out are those that had ended by then, if their starter had too.
+        Left out are those that had ended by `then`, if their starter had too. One of those that had
+        a run at work below it joins at its end, so that the cursor has a way to that run.
         """
-        entries = await self._retained(root.address, root.first, root.row.position)
-        own = [entry for entry in entries if root.run in ("", entry.run)]
+        entries = await self._retained(member.address, member.first, member.row.position)
+        own = [entry for entry in entries if member.run in ("", entry.run)]
         over = {e.run: type(e) is kinds.End for e in own if type(e) in _TURNS}
         asks = [entry for entry in own if starts_run(entry)]
-        records = await self.started_by(root, asks)
+        records = await self.named_by(member, asks)
+        then = then or (entries[-1].time if entries else 0)
+        ended = [record.id for record in records.values() if _had_ended(record, then)]
+        leading = await self._with_work_below(ended, then)
         for ask in asks:
-            if record := records.get(ask.seq):
-                had_ended = record.finished and (record.ended_at or 0) <= entries[-1].time
-                if not (had_ended and over.get(ask.run)):
-                    self.adopt(root, ask, record)
+            if not (record := records.get(ask.seq)) or record.id in self.members:
+                continue
+            if not (_had_ended(record, then) and over.get(ask.run)):
+                self._join(member, ask.seq, record, 0)
+            elif record.id in leading:
+                await self._add_earlier(self._join(member, ask.seq, record, record.ended), then)
+        for child in list(member.children.values()):
+            self._prune(child, member)  # `include` may have refused all that was at work below it
+
+    async def _with_work_below(self, runs: list[str], then: int) -> set[str]:
+        """Those of these runs that have a descendant which had not ended by then."""
+        found, seen, tops = set[str](), set[str](), {run: run for run in runs}
+        while level := {run: top for run, top in tops.items() if run not in seen}:
+            seen, tops = seen | level.keys(), {}
+            for record in (await self._records(level, children=-1)).values():
+                if _had_ended(record, then):
+                    tops |= dict.fromkeys(record.children, level[record.id])
+                else:
+                    found.add(level[record.id])
+        return found
+
+
+def _had_ended(record: RunRecord, time: int) -> bool:
+    return record.finished and (record.ended_at or 0) <= time
 
 
 def _may_be_revived(record: RunRecord, ask: kinds.Ask) -> bool:
     """One that has moved to the history store is revived some time after the ask."""
-    was_resumed = record.mail > record.origin and (record.ended_at or 0) >= ask.time
+    was_resumed = record.mail > record.origin and (record.ended_at or 0) > ask.time
     return was_resumed or record.phase != PHASE_DONE
 
 

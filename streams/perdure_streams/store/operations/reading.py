@@ -413,12 +413,14 @@ async def run_record(
             await asyncio.sleep(OUTAGE_PAUSE_SECONDS)
 
 
-async def run_records(store: Store, ids: Sequence[str], cold: bool = True) -> dict[str, RunRecord]:
-    """Those that exist, without their children. One query reads all that are `cold`, if wanted."""
+async def run_records(
+    store: Store, ids: Sequence[str], cold: bool = True, children: int = 0
+) -> dict[str, RunRecord]:
+    """Those that exist, as from `run_record`. One query reads all that are `cold`, if wanted."""
     partitions = [store.partition_of(run_id) for run_id in ids]
     asked = zip(ids, partitions, strict=True)
     replies = await asyncio.gather(
-        *(_ask(store, n, "run", id, 0, patient=False) for id, n in asked)
+        *(_ask(store, n, "run", id, children, patient=False) for id, n in asked)
     )
     found, moved, marks = {}, [], set()
     for run_id, partition, reply in zip(ids, partitions, replies, strict=True):
@@ -430,7 +432,7 @@ async def run_records(store: Store, ids: Sequence[str], cold: bool = True) -> di
     if cold and moved:
         mark, *more = marks
         runs = await store.history.call(lambda database: database.runs(mark, moved, *more))
-        records = await asyncio.gather(*(_record_of(store, run, 0) for run in runs.values()))
+        records = await asyncio.gather(*(_record_of(store, run, children) for run in runs.values()))
         found.update(zip(runs, records, strict=True))
     return found
 
