@@ -464,16 +464,22 @@ class App:
         return await respond(self.client.store, request, address, run_id, options)
 
     def http_api(
-        self, authorize: "Authorize", expose: Sequence[object] = (), max_body: int = BODY_BYTES
+        self,
+        authorize: "Authorize",
+        expose: Sequence[object] = (),
+        max_body: int = BODY_BYTES,
+        *,
+        results: bool = False,
     ) -> "HttpApi":
         """An ASGI app through which callers start, follow and steer runs.
 
         `await authorize(request)` gives a `perdure.http.Caller`, or None to refuse the request.
         `expose` lists the tasks, handlers and names of signals that a caller may use.
+        `results` is that of `event_stream`, for the API's streams.
         """
         from perdure.http.api import HttpApi
 
-        return HttpApi(self, authorize, expose, max_body)
+        return HttpApi(self, authorize, expose, max_body, results)
 
     # Metrics and traces. What exports them is imported on use, for a quick start.
 

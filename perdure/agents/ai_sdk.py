@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from perdure.agents.answer import LongArguments
 from perdure.approvals.types import APPROVAL
 from perdure_actors.client.events import event_of
 from perdure_actors.model.status import Event
@@ -20,7 +21,7 @@ from perdure_streams.protocol import entries
 from perdure_streams.protocol.constants import PHASE_CANCELLED, PHASE_FAILED
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.store.operations.reading import RunRecord
-from perdure_streams.vault import Vault
+from perdure_streams.store.store import Store
 
 HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
 #: The fields of a chunk that hold what a user's code has given.
@@ -46,8 +47,11 @@ _WITH_DATA = frozenset({"chunk", "event", "plan", APPROVAL})
 class UIMessage:
     """Is given the entries of a run's tree, with their text masked, and returns chunks."""
 
-    def __init__(self, run: RunRecord, vault: Vault, results: bool) -> None:
-        self._root, self._vault, self._results = run.id, vault, results
+    def __init__(self, run: RunRecord, store: Store, results: bool) -> None:
+        self._id, self._vault, self._results = run.id, store.vault, results
+        #: The run whose work is shown, which is another once that has taken this one's message.
+        self._root, self._is_early = run.id, False
+        self._arguments = LongArguments(store)
         # The end of an earlier attempt is not the end of a run that has been resumed since.
         self._mail = run.mail
         self._end: Entry | None = None
@@ -63,15 +67,22 @@ class UIMessage:
         self._granted: dict[str, dict[str, Any]] = {}
 
     def start(self) -> list[Chunk]:
-        return [{"type": "start", "messageId": self._root}, {"type": "start-step"}]
+        return [{"type": "start", "messageId": self._id}, {"type": "start-step"}]
 
     @property
     def has_ended(self) -> bool:
         return self._end is not None
 
-    def read(self, passage: Sequence[Entry], parent: str) -> list[Chunk]:
+    def go_on_with(self, taker: RunRecord) -> None:
+        """The rest of the message is what this run does once it has taken the follow-up."""
+        self._root, self._mail, self._is_early = taker.id, taker.mail, True
+
+    async def read(self, passage: Sequence[Entry], parent: str) -> list[Chunk]:
         for entry in () if self.has_ended else passage:
-            self._entry(entry)
+            self._arguments.note(entry)
+            self._is_early &= not (type(entry) is entries.Taken and entry.name == self._id)
+            if not self._is_early:
+                await self._entry(entry)
             self._note_phase(entry, parent)
         ready, self._ready = self._ready, []
         return ready
@@ -93,13 +104,13 @@ class UIMessage:
                 last["messageMetadata"] = {"result": self._shown(self._vault.open(end.payload))}
         return [*self._ready, {"type": "finish-step"}, last]
 
-    def _entry(self, entry: Entry) -> None:
+    async def _entry(self, entry: Entry) -> None:
         if event := event_of(entry, self._vault, _WITH_DATA):
             self._event(event)
         elif type(entry) is entries.Reset:
             self._reset(entry)
         elif type(entry) is entries.Step:
-            self._step_ended(entry)
+            await self._step_ended(entry)
         elif type(entry) is entries.End:
             self._withdraw(entry.run)
             if entry.run == self._root and entry.seq > self._mail:
@@ -126,7 +137,7 @@ class UIMessage:
             data = {"run": run, "name": event.name, "data": self._shown(event.data)}
             self._send("data-event", data=data)
         elif event.name == "requested":
-            self._request(event.data)
+            self._request(event.data | {"run_id": run})  # a fork has its original's requests
         elif event.data["id"] in self._asked:
             self._answer(event.data["id"], event.name, event.data.get("reason"))
 
@@ -137,7 +148,8 @@ class UIMessage:
         if phase and (parent or known or type(entry) is entries.Parked):
             known = known or {"run": entry.run, "name": entry.name, "parent": parent}
             self._runs[entry.run] = known
-            self._send("data-run", id=entry.run, data=known | {"phase": phase})
+            if not self._is_early:
+                self._send("data-run", id=entry.run, data=known | {"phase": phase})
 
     # Text.
 
@@ -193,7 +205,7 @@ class UIMessage:
         fields = {"toolCallId": id, "toolName": tool, "toolMetadata": {"run": run}}
         self._send("tool-input-available", **fields, input=input, providerExecuted=True)
 
-    def _step_ended(self, step: entries.Step) -> None:
+    async def _step_ended(self, step: entries.Step) -> None:
         if step.ok:  # a resume makes a failed call again
             self._end_text((step.run, step.key))
         named = _TOOL_STEP.fullmatch(step.name)
@@ -202,7 +214,7 @@ class UIMessage:
         granted = [asked for asked in own if asked["tool"] == tool]
         if not (named or granted):
             return
-        input, is_adapters = self._input_of(step)
+        input, is_adapters = await self._input_of(step)
         if granted:
             id = next((g for g in granted if g["args"] == input), granted[0])["id"]
             del self._granted[id]
@@ -216,17 +228,18 @@ class UIMessage:
         output = _returned(output) if is_adapters else output
         self._send("tool-output-available", toolCallId=id, output=self._shown(output))
 
-    def _input_of(self, step: entries.Step) -> tuple[Any, bool]:
-        """Also whether it is an adapter's call. Only the start of long arguments is recorded."""
+    async def _input_of(self, step: entries.Step) -> tuple[Any, bool]:
+        """Also whether it is an adapter's call, whose entry has the model's request."""
         if not step.shown or isinstance(step.shown, str):
             return {}, False
         input: Any = unpack(self._vault.open_packed(step.shown))
-        is_cut = _CUT.search(repr(input))
+        is_cut = not step.whole and _CUT.search(repr(input))
         if is_adapters := type(input) is dict and "args" in input and bool({"id", "at"} & {*input}):
             input = input["args"] or {}
             with suppress(ValueError):  # a model gives them as JSON
                 input = json.loads(input) if isinstance(input, str) else input
-        if is_cut:  # only this view finds a secret that has been cut in two
+        if is_cut and (input := await self._arguments.of(step)) is None:
+            # Only this view finds a secret that has been cut in two.
             return {"excerpt": self._vault.show_arguments(step.shown)}, is_adapters
         return self._shown(input), is_adapters
 

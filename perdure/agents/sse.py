@@ -15,11 +15,12 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from perdure.agents import ai_sdk
+from perdure.agents.answer import standing
 from perdure.approvals.types import APPROVAL
 from perdure.batches import batches
 from perdure_actors.client import events
 from perdure_actors.client.masked_texts import MaskedTexts
-from perdure_actors.client.queries import read_actor_log
+from perdure_actors.client.queries import read_actor_log, status_of
 from perdure_actors.client.reader import waiting_mail
 from perdure_actors.client.tree_cursors import plain_number
 from perdure_actors.client.tree_feed import Passage, TreeFeed
@@ -38,6 +39,12 @@ KINDS = UI_KINDS | events.KINDS | {"restart", "shutdown"}  # the last two are a 
 # A reader that takes nothing for this long is dropped, and can come back with its cursor.
 SEND_SECONDS = 60.0
 RECONNECT_MS = 1000
+#: By protocol: how a stream ends whose reader may no longer have it. Without a `close`, an
+#: EventSource comes back with its present credentials.
+UNAUTHORIZED = {
+    "perdure": b": unauthorized\n\n",
+    "ai-sdk": b'data: {"type":"error","errorText":"Unauthorized"}\n\ndata: [DONE]\n\n',
+}
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -82,12 +89,10 @@ async def respond(
         if record is None or record.is_tombstone:
             return PlainTextResponse("There is no such run.", 404)
         address = record.actor
-    source = _Source(store, address, record, options)
     if record and options.protocol == "ai-sdk":
-        await source.start_after("0", False)
-        message = ai_sdk.UIMessage(record, store.vault, options.results)
-        frames = _message_frames(source.passages(), message)
+        frames = _message_frames(store, record, options)
         return EventSourceResponse(frames, headers=ai_sdk.HEADERS, send_timeout=SEND_SECONDS)
+    source = _Source(store, address, record, options)
     cursor = request.headers.get("last-event-id") or request.query_params.get("after") or "0"
     try:
         if not await source.start_after(cursor, "last-event-id" in request.headers):
@@ -203,20 +208,48 @@ def _frame(
     return ServerSentEvent(_sendable(body, "data"), event=event.kind, id=id).encode()
 
 
-async def _message_frames(
-    passages: AsyncGenerator[Passage], message: ai_sdk.UIMessage
-) -> AsyncGenerator[bytes]:
+async def _answer(
+    store: Store, run: RunRecord, options: Options, message: ai_sdk.UIMessage
+) -> AsyncGenerator[Passage]:
+    """The run's passages and, if another run takes its message, then that one's."""
+    source, taker = _Source(store, run.actor, run, options), None
+    await source.start_after("0", False)
+    async with aclosing(standing(source.passages(), run)) as passages:
+        async for passage in passages:
+            last = passage.entries[-1]
+            if type(last) is entries.Joined and last.run == run.id:
+                taker = await _taker(store, last, options)
+            if taker:
+                break
+            yield passage
+    if taker:
+        message.go_on_with(taker)
+        async with aclosing(_answer(store, taker, options, message)) as passages:
+            async for passage in passages:
+                yield passage
+
+
+async def _taker(store: Store, joined: entries.Joined, options: Options) -> RunRecord | None:
+    record = await reading.run_record(store, joined.name)
+    if record is None or record.is_tombstone:
+        return None
+    is_wanted = options.include is None or options.include(status_of(record, store.vault))
+    return record if is_wanted else None
+
+
+async def _message_frames(store: Store, run: RunRecord, options: Options) -> AsyncGenerator[bytes]:
     """The message ends with its run, whatever goes on below that."""
 
     def frames_of(chunks: list[ai_sdk.Chunk]) -> bytes:
         texts = (_sendable(chunk, *ai_sdk.VALUES) for chunk in chunks)
         return "".join(f"data: {text}\n\n" for text in texts).encode()
 
+    message = ai_sdk.UIMessage(run, store, options.results)
     yield frames_of(message.start())
     with suppress(HistoryTrimmed, RunNotFound):
-        async with aclosing(batches(passages)) as ready:
+        async with aclosing(batches(_answer(store, run, options, message))) as ready:
             async for batch in ready:
-                chunks = [c for read, _, parent in batch for c in message.read(read, parent)]
+                chunks = [c for read, _, parent in batch for c in await message.read(read, parent)]
                 if chunks:
                     yield frames_of(chunks)
                 if message.has_ended:

@@ -31,7 +31,12 @@ class HttpApi:
     """What `app.http_api()` returns."""
 
     def __init__(
-        self, app: Host, authorize: Authorize, expose: Sequence[object], max_body: int
+        self,
+        app: Host,
+        authorize: Authorize,
+        expose: Sequence[object],
+        max_body: int,
+        results: bool,
     ) -> None:
         if not callable(authorize):
             raise ConfigError(
@@ -41,7 +46,7 @@ class HttpApi:
         if type(max_body) is not int or max_body < 1:
             raise ConfigError(f"max_body is {max_body!r}. Give a number of bytes.")
         self._app, self._authorize, self._max_body = app, authorize, max_body
-        self._exposure, self._waits = Exposure(app.registry, expose), Waits()
+        self._exposure, self._waits = Exposure(app.registry, expose, results), Waits()
         schema = routes.Route("GET", "/openapi.json", self._send_schema, "Read this schema")
         self._routes = (*routes.ROUTES, schema)
 
@@ -72,7 +77,7 @@ class HttpApi:
         path = routes.escaped_path(request.scope)
         route, parameters = routes.match(self._routes, request.method, path)
         caller = _WEBHOOK_SENDER if route is routes.WEBHOOK else await self._caller(request)
-        exchange = Exchange(self._app, self._exposure, self._waits, request, caller)
+        exchange = Exchange(self._app, self._exposure, self._waits, request, caller, self._caller)
         return await route.endpoint(exchange, **parameters)
 
     async def _caller(self, request: Request) -> Caller:

@@ -2,19 +2,24 @@
 
 from starlette.responses import Response
 
+from perdure.approvals.types import ApprovalRequest
 from perdure.http import shapes
 from perdure.http.exchange import Exchange, no_content, reply
 from perdure.http.problems import Problem, not_found
+from perdure.http.reach import Readable
 
 
 async def list_approvals(exchange: Exchange) -> Response:
     limit, caller = exchange.query(shapes.ApprovalsQuery).limit, exchange.caller
     # For a session of no project, the filter also matches the projects' sessions of that name.
-    exact = caller.project is not None or caller.session is None
+    exact = caller.may_approve and (caller.project is not None or caller.session is None)
     found = await exchange.app.approvals.pending(
         caller.project, caller.session, limit if exact else None
     )
-    own = [request for request in found if caller.owns(request)][:limit]
+    own, readable = list[ApprovalRequest](), Readable(exchange)
+    for request in filter(caller.owns, found):
+        if len(own) < limit and (caller.may_approve or await readable.has_id(request.run_id)):
+            own.append(request)
     return reply({"approvals": [shapes.fields_of(each, shapes.PendingApproval) for each in own]})
 
 

@@ -1,7 +1,7 @@
 """One request as an endpoint sees it: its caller, its checked input, and ways to reply."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -85,6 +85,8 @@ class Exchange:
     waits: Waits
     request: Request
     caller: Caller
+    #: Asks who a request's caller is now. It raises if there is none.
+    authorize: Callable[[Request], Awaitable[Caller]]
 
     def query(self, model: type[M]) -> M:
         given = parse_qsl(self.request.scope["query_string"].decode("latin-1"), True)

@@ -87,10 +87,12 @@ def _fields(value: Any) -> dict[str, Any]:
 class Exposure:
     """The checked form of `expose`."""
 
-    def __init__(self, registry: Registry, expose: Sequence[object]) -> None:
+    def __init__(self, registry: Registry, expose: Sequence[object], results: bool) -> None:
         if not isinstance(expose, list | tuple):
             raise ConfigError(f"expose is {expose!r}. Give a list, like [research, Chat.say].")
         self._registry = registry
+        #: Whether event streams have runs' results, and tools' inputs and outputs.
+        self.results = results
         #: By the names of their runs: `task`, or `Type.handler`.
         self.calls: dict[str, ExposedCall] = {}
         self.actors: dict[str, ActorType] = {}

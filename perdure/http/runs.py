@@ -2,15 +2,19 @@
 
 import logging
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
+from sse_starlette import EventSourceResponse
 from starlette.responses import Response
 
+from perdure.agents.sse import UNAUTHORIZED
 from perdure.http import shapes
 from perdure.http.exchange import Exchange, no_content, reply, too_large
 from perdure.http.exposure import ExposedCall
 from perdure.http.problems import Problem, invalid, not_found
+from perdure.http.reach import Readable, while_authorized
 from perdure_actors.api.run import Run
 from perdure_actors.arguments.signature import Arguments
 from perdure_actors.client.listing import Filter, statuses
@@ -141,6 +145,13 @@ async def _own_run(exchange: Exchange, id: str) -> RunRecord:
     raise not_found("run")
 
 
+async def _readable_run(exchange: Exchange, id: str) -> RunRecord:
+    record = await _own_run(exchange, id)
+    if not await Readable(exchange).has(record):
+        raise not_found("run")
+    return record
+
+
 async def _described(exchange: Exchange, record: RunRecord) -> bytes:
     client, call = exchange.app.client, exchange.exposure.calls.get(record.name)
     state = shapes.RunState(id=record.id, name=record.name, phase=Phase(record.phase))
@@ -173,7 +184,7 @@ def _without_result(state: shapes.RunState, error: Exception) -> bytes:
 
 
 async def get_run(exchange: Exchange, id: str) -> Response:
-    wait, record = exchange.query(shapes.WaitQuery).wait, await _own_run(exchange, id)
+    wait, record = exchange.query(shapes.WaitQuery).wait, await _readable_run(exchange, id)
     if wait and not record.finished:
         with suppress(Exception):  # the record says how it has ended, if it has
             async with exchange.waits.at_most(wait):
@@ -187,9 +198,10 @@ async def list_runs(exchange: Exchange) -> Response:
     where = Filter(query.phase, query.name, None, caller.project, caller.session)
     before = min(int(query.cursor or END_OF_TIME), END_OF_TIME)
     page, last = shapes.RunPage(runs=[], next=None), 0
+    readable = Readable(exchange)
     async with aclosing(statuses(exchange.app.client.store, where, before)) as found:
         async for place, run in found:
-            if not caller.owns(run):
+            if not await readable.has(run):
                 continue
             if len(page["runs"]) == query.limit:
                 page["next"] = str(last)
@@ -214,7 +226,7 @@ async def signal_run(exchange: Exchange, id: str, name: str) -> Response:
 
 
 async def cancel_run(exchange: Exchange, id: str) -> Response:
-    record = await _own_run(exchange, id)
+    record = await _readable_run(exchange, id)
     if record.name not in exchange.exposure.calls:
         raise Problem(403, "forbidden", f"{record.name} is not exposed, so it cannot be cancelled.")
     await Run(record.id, exchange.app.registry).cancel()
@@ -222,7 +234,7 @@ async def cancel_run(exchange: Exchange, id: str) -> Response:
 
 
 async def run_events(exchange: Exchange, id: str) -> Response:
-    record = await _own_run(exchange, id)
+    record = await _readable_run(exchange, id)
     return await _events(exchange, Run(record.id, exchange.app.registry))
 
 
@@ -239,6 +251,7 @@ async def _events(exchange: Exchange, *subject: object) -> Response:
     response: Response = await exchange.app.event_stream(
         exchange.request,
         *subject,
+        results=exchange.exposure.results,
         descendants=query.descendants,
         protocol=query.protocol,
         include=exchange.caller.owns,
@@ -247,4 +260,9 @@ async def _events(exchange: Exchange, *subject: object) -> Response:
         raise not_found("run")
     if response.status_code >= 400:
         raise invalid(bytes(response.body).decode())
+    if isinstance(response, EventSourceResponse):
+        ask, last = partial(exchange.authorize, exchange.request), UNAUTHORIZED[query.protocol]
+        response.body_iterator = while_authorized(
+            response.body_iterator, exchange.caller, ask, last
+        )
     return response

@@ -11,13 +11,16 @@ import uvicorn
 from fastapi import FastAPI, Request
 
 from perdure import (
+    Actor,
     Denied,
     InvalidArguments,
     Retry,
     current_step,
     emit,
+    handler,
     require_approval,
     step,
+    take_messages,
     wait_signal,
 )
 from tests.agents.test_sse import KEY, serving
@@ -284,3 +287,83 @@ async def test_a_frameworks_approved_call_is_one_tool_part(app, make):
     call, _, _, outcome = of_type(found, "tool-")
     assert (call["toolName"], call["input"]) == ("refund", {"order": "A"})
     assert (outcome["toolCallId"], outcome["output"]) == (call["toolCallId"], "A refunded")
+
+
+def story(found):
+    """The texts and the tools' outcomes, in order."""
+    tools = {c["toolCallId"]: c["toolName"] for c in of_type(found, "tool-input")}
+    told = [c for c in found if c["type"] in ("text-delta", "tool-output-available")]
+    return [c.get("delta") or tools[c["toolCallId"]] for c in told]
+
+
+@step
+async def say(text: str) -> None:
+    current_step().stream(text)
+
+
+async def test_a_follow_up_that_is_taken_gets_the_rest_of_the_turn_and_long_inputs_are_whole(app):
+    long = "A line of a letter.\n" * 200
+
+    @step(name="agent.tool.post")
+    async def post(letter: str) -> None: ...
+
+    @app.actor
+    class Chat(Actor):
+        @handler
+        async def turn(self, takes: bool) -> None:
+            await say("First.")
+            if takes:
+                await take_messages(timeout=60)
+                await say("Second.")
+            await post(long + str(takes))
+
+    async with serving(app, Chat, protocol="ai-sdk", results=True, descendants=True) as client:
+        await Chat.ref("c").turn(False)
+        first, second = await Chat.ref("c").turn.send(True), await Chat.ref("c").turn.send(False)
+        found = await chunks(client, second)
+        assert story(await chunks(client, first)) == ["First.", "Second.", "post"]
+    assert story(found) == ["Second.", "post"]
+    assert (found[0]["messageId"], found[-1]["type"]) == (second.id, "finish")
+    assert of_type(found, "tool-input")[0]["input"] == {"letter": long + "True"}
+
+
+@pytest.mark.parametrize("way", ["fork", "resume"])
+@pytest.mark.parametrize("mails_again", [False, True])
+async def test_a_run_that_goes_back_shows_only_what_it_stands_on(app, way, mails_again):
+    answers = ["Right.", "Wrong."]
+
+    @step
+    async def answer() -> str:
+        current_step().stream(answers[-1])
+        return answers.pop()
+
+    @step(name="agent.tool.refund")
+    async def refund() -> None: ...
+
+    @step(name="agent.tool.mail", at_most_once=True)
+    async def mail() -> None: ...
+
+    @app.task
+    async def child() -> None:
+        await say("Looking.")
+
+    @app.task
+    async def turn() -> None:
+        await child()
+        await require_approval("refund")
+        await refund()
+        is_wrong = await answer() == "Wrong."
+        if is_wrong or mails_again:
+            await mail()
+        assert not is_wrong
+
+    async with serving(app, None, protocol="ai-sdk", descendants=True) as client:
+        run = await turn.spawn()
+        async for event in run.events():
+            if event.name == "requested":
+                await app.approvals.grant(event.data["id"])
+        run = await getattr(run, way)(at=(await run.steps())[1].seq) or run
+        found = await chunks(client, run)
+    assert story(found) == ["refund", "Right.", "mail"][: 2 + mails_again]
+    assert len(of_type(found, "tool-input")) == 1 + mails_again and found[-1]["type"] == "finish"
+    assert len(of_type(found, "reasoning-delta")) == (way == "resume")

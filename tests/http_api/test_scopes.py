@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from perdure import InvalidArguments, LimitExceeded
-from perdure.http import Caller, routes
+from perdure import InvalidArguments, LimitExceeded, require_approval
+from perdure.http import Caller, reach, routes
 from tests.http_api.shop import (
     CALLERS,
     authorize,
@@ -164,3 +164,51 @@ def test_no_two_scopes_share_a_key_or_a_home():
 def test_a_scope_that_could_be_mistaken_for_none_is_refused(wrong):
     with pytest.raises((InvalidArguments, LimitExceeded)):
         Caller("ada", **wrong)
+
+
+async def test_of_its_own_runs_a_caller_reads_only_what_is_exposed_or_below_that(shop, app):
+    @app.task
+    async def audit(depth: int) -> None:
+        await (audit(depth - 1) if depth else require_approval("report"))
+
+    @app.task
+    async def buy() -> None:
+        await audit(1)
+
+    api = app.http_api(authorize, [buy])
+    reader, hidden = client(api, "reader"), await audit.options(project="acme").spawn(1)
+    await start(reader, "/tasks/buy")
+    asking = await pending(client(api, "acme"), 2)
+    listed = (await reader.get("/runs")).json()["runs"]
+    assert [run["name"] for run in listed] == ["audit", "audit", "buy"]
+    [own] = (await reader.get("/approvals")).json()["approvals"]
+    assert own["run_id"] == listed[0]["id"] and (await reader.get(path(listed[0]))).is_success
+    assert problem(await reader.post(path(listed[0], "cancel"))) == (403, "forbidden")
+    [below] = (request["run_id"] for request in asking if request != own)
+    for id, rest in itertools.product((hidden.id, below), ([], ["events"])):
+        assert problem(await reader.get(path({"id": id}, *rest))) == (404, "not_found")
+
+
+async def test_a_fork_is_its_originals_callers_and_results_are_sent_if_asked_for(shop, app):
+    @app.task
+    async def write() -> str:
+        return await draft("one") + await draft("two")
+
+    api = app.http_api(authorize, [write], results=True)
+    ada = client(api, "ada")
+    run = app.get_run((await start(ada, "/tasks/write", wait=60))["id"])
+    fork = {"id": (await run.fork(at=(await run.steps())[1].seq, result="2")).id}
+    assert (await ended(ada, fork))["result"] == "one2"
+    assert '"data":"one2"' in (await ada.get(path(fork, "events?descendants=true"))).text
+    assert '"data":"one2"' not in (await shop.http("ada").get(path(fork, "events"))).text
+    assert problem(await client(api, "bob").get(path(fork))) == (404, "not_found")
+
+
+@pytest.mark.parametrize("protocol", ["perdure", "ai-sdk"])
+async def test_a_stream_stops_when_its_caller_is_refused(shop, app, monkeypatch, protocol):
+    monkeypatch.setattr(reach, "AUTHORIZED_SECONDS", 0)
+    run = await start(shop.http("ada"), "/tasks/publish", text="private")
+    answers = [None, CALLERS["ada"], CALLERS["ada"]]
+    api = app.http_api(lambda request: answers.pop(), shop.exposed)
+    text = (await client(api).get(path(run, f"events?protocol={protocol}"))).text
+    assert "unauthorized" in text.lower() and "private" not in text and not answers

@@ -84,6 +84,9 @@ def serve(
     may_approve: Annotated[
         bool, typer.Option("--may-approve", help="Let the one token answer approvals.")
     ] = False,
+    results: Annotated[
+        bool, typer.Option("--results", help="Put results and tools' values in event streams.")
+    ] = False,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 is any free port.")] = PORT,
     max_body: Annotated[int, typer.Option(min=1, help="The largest body, in bytes.")] = BODY_BYTES,
@@ -94,7 +97,7 @@ def serve(
     """Serve the HTTP API to the holders of bearer tokens. It executes no runs: start a worker."""
     app, callers, drawn = find_app(target, needs_code=True), BearerTokens(), None
     exposed = [named_definition(app, name) for name in expose or ()]
-    api = app.http_api(callers, [*exposed, *(signal or ())], max_body)
+    api = app.http_api(callers, [*exposed, *(signal or ())], max_body, results=results)
     if openapi:
         return print(json.dumps(api.openapi(), indent=2))
     if tokens is None:
