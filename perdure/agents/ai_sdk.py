@@ -233,15 +233,23 @@ class UIMessage:
         if not step.shown or isinstance(step.shown, str):
             return {}, False
         input: Any = unpack(self._vault.open_packed(step.shown))
-        is_cut = not step.whole and _CUT.search(repr(input))
-        if is_adapters := type(input) is dict and "args" in input and bool({"id", "at"} & {*input}):
-            input = input["args"] or {}
-            with suppress(ValueError):  # a model gives them as JSON
-                input = json.loads(input) if isinstance(input, str) else input
-        if is_cut and (input := await self._arguments.of(step)) is None:
+        is_adapters = type(input) is dict and "args" in input and bool({"id", "at"} & {*input})
+        if step.whole or not _CUT.search(repr(input)):
+            return self._shown(_asked(input) if is_adapters else input), is_adapters
+        if (input := await self._arguments.of(step)) is None:
             # Only this view finds a secret that has been cut in two.
             return {"excerpt": self._vault.show_arguments(step.shown)}, is_adapters
+        if is_adapters and input.keys() == {"call", "body"}:
+            input = _asked(input["call"])
         return self._shown(input), is_adapters
+
+
+def _asked(call: dict[str, Any]) -> Any:
+    """The tool's arguments, out of the request by which an adapter knows the call."""
+    arguments = call["args"] or {}
+    with suppress(ValueError):  # a model gives them as JSON
+        return json.loads(arguments) if isinstance(arguments, str) else arguments
+    return arguments
 
 
 def _returned(record: Any) -> Any:

@@ -29,8 +29,8 @@ async def standing(passages: AsyncGenerator[Passage], run: RunRecord) -> AsyncGe
                 is_past &= last.seq < run.mail
                 if type(last) in (entries.Branch, entries.Start):
                     is_copying = type(last) is entries.Branch
-                elif type(last) is entries.Resume and last.rewind:
-                    held, undone = _split(held, run.id, last.rewind["at"])
+                elif type(last) is entries.Resume and (last.rewind or last.name == "fresh"):
+                    held, undone = _split(held, run.id, last.rewind["at"] if last.rewind else 0)
                     spare |= _steps(undone, run.id)
                 elif type(last) is entries.Claimed:
                     passage = spare.pop(last.key, passage)
@@ -53,7 +53,9 @@ def _split(held: list[Passage], run: str, at: int) -> tuple[list[Passage], list[
     def stays(entry: Entry) -> bool:
         return not isinstance(entry, entries.Chunk) or entry.run != run or entry.key in ended
 
-    return [passage for passage in held[:cut] if stays(passage.entries[-1])], held[cut:]
+    # A follow-up's message starts where it was taken, and it stays taken.
+    taken = [passage for passage in held[cut:] if type(passage.entries[-1]) is entries.Taken]
+    return [passage for passage in held[:cut] if stays(passage.entries[-1])] + taken, held[cut:]
 
 
 def _steps(passages: list[Passage], run: str) -> dict[str, Passage]:

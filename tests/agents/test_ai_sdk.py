@@ -225,7 +225,7 @@ async def test_an_actor_gives_its_current_run_and_a_message_ends_before_its_chil
                 await app.event_stream(None, run, **options)
 
 
-def pydantic_agent(url, refund):
+def pydantic_agent(url, refund, note):
     from pydantic_ai import Agent, Tool
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai import OpenAIProvider
@@ -233,24 +233,25 @@ def pydantic_agent(url, refund):
     from perdure.pydantic_ai import Durability
 
     model = OpenAIChatModel("m", provider=OpenAIProvider(base_url=url, api_key="unused"))
-    tools = [Tool(refund, requires_approval=True)]
+    tools = [Tool(refund, requires_approval=True), note]
     return Agent(model, name="shop", tools=tools, capabilities=[Durability()]).run
 
 
-def openai_agent(url, refund):
+def openai_agent(url, refund, note):
     from agents import Agent, OpenAIChatCompletionsModel, RunConfig, function_tool
     from openai import AsyncOpenAI
 
     from perdure.openai_agents import DurableRunner
 
     model = OpenAIChatCompletionsModel("m", AsyncOpenAI(base_url=url, api_key="unused"))
-    agent = Agent(name="shop", model=model, tools=[function_tool(refund, needs_approval=True)])
+    tools = [function_tool(refund, needs_approval=True), function_tool(note)]
+    agent = Agent(name="shop", model=model, tools=tools)
     return lambda text: DurableRunner().run(
         agent, text, run_config=RunConfig(tracing_disabled=True)
     )
 
 
-def langchain_agent(url, refund):
+def langchain_agent(url, refund, note):
     from langchain.agents import create_agent
     from langchain.agents.middleware import HumanInTheLoopMiddleware
     from langchain_openai import ChatOpenAI
@@ -259,7 +260,7 @@ def langchain_agent(url, refund):
 
     model = ChatOpenAI(model="m", base_url=url, api_key="unused")
     asking = HumanInTheLoopMiddleware({"refund": True})
-    graph = durable(create_agent(model, [refund], middleware=[asking]), "shop")
+    graph = durable(create_agent(model, [refund, note], middleware=[asking]), "shop")
     return lambda text: graph.ainvoke({"messages": [("user", text)]})
 
 
@@ -270,8 +271,13 @@ async def test_a_frameworks_approved_call_is_one_tool_part(app, make):
         """Refund an order."""
         return f"{order} refunded"
 
-    with ModelServer(lambda r: "Done." if r.results else [("refund", {"order": "A"})]) as model:
-        ask = make(model.url, refund)
+    async def note(text: str) -> None:
+        """Take a note."""
+
+    long = {"text": "A long note. " * 100}
+    calls = [[("refund", {"order": "A"})], [("note", long)], "Done."]
+    with ModelServer(lambda r: calls.pop(0)) as model:
+        ask = make(model.url, refund, note)
 
         @app.task
         async def turn() -> None:
@@ -284,7 +290,8 @@ async def test_a_frameworks_approved_call_is_one_tool_part(app, make):
                     await app.approvals.grant(event.data["id"])
             await run.result()
             found = await chunks(client, run)
-    call, _, _, outcome = of_type(found, "tool-")
+    call, _, _, outcome, noted, _ = of_type(found, "tool-")
+    assert noted["input"] == long
     assert (call["toolName"], call["input"]) == ("refund", {"order": "A"})
     assert (outcome["toolCallId"], outcome["output"]) == (call["toolCallId"], "A refunded")
 
@@ -367,3 +374,22 @@ async def test_a_run_that_goes_back_shows_only_what_it_stands_on(app, way, mails
     assert story(found) == ["refund", "Right.", "mail"][: 2 + mails_again]
     assert len(of_type(found, "tool-input")) == 1 + mails_again and found[-1]["type"] == "finish"
     assert len(of_type(found, "reasoning-delta")) == (way == "resume")
+
+
+async def test_a_fresh_start_replaces_the_message(app):
+    answers = ["Right.", "Wrong."]
+
+    @step
+    async def answer() -> str:
+        current_step().stream(answers[-1])
+        return answers.pop()
+
+    @app.task
+    async def turn() -> None:
+        assert await answer() == "Right."
+
+    async with serving(app, None, protocol="ai-sdk") as client:
+        run = await turn.spawn()
+        assert story(await chunks(client, run)) == ["Wrong."]
+        await run.resume(fresh=True)
+        assert story(await chunks(client, run)) == ["Right."]
