@@ -50,11 +50,12 @@ async def replay(
             await check.states()
             if finished:
                 async for dry_run in _succeeded(app.client):
-                    await check.run(dry_run)
+                    if dry_run.journal.version is None:  # a pinned run never meets other code
+                        await check.run(dry_run)
     runs, actors = check.runs, check.actors
     if lines := _harms(runs, "runs do not replay") + _harms(actors, "actors do not load"):
         raise AssertionError("\n".join(lines))
-    if not runs.checked and not actors.checked:
+    if not (runs.checked or actors.checked or check.pinned):
         raise AssertionError(f"{archive} has no run to replay, and no actor to load.")
     return runs.checked
 

@@ -34,7 +34,7 @@ class Beats:
         worker = self._worker
         prefix = key_prefix(worker.store.app, 0)
         about = {"host": "test", "pid": 0, "started": 0, "concurrency": worker.slots.size}
-        about |= {"format": FORMAT, "queues": worker.queues}
+        about |= {"format": FORMAT, "queues": worker.queues, "version": worker.registry.version}
         description = "" if leaving else json.dumps(about)
         arguments = (prefix, worker.id, int(worker.lease * 1000), description)
         return words_of((*BEAT.command(prefix, cached=False), *arguments))

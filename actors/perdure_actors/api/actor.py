@@ -242,8 +242,8 @@ def declare_actor(
         check_name("The name of an actor", name or cls.__name__), cls, version, registry
     )
     reserve("actor", kind.name, cls, system=registry is None)
-    if registry is not None and registry.actors.setdefault(kind.name, kind) is not kind:
-        raise ConfigError(f"The app {registry.name} already has an actor named {kind.name}.")
+    if registry is not None:
+        registry.add_actor(kind)
     members = {key: value for base in reversed(cls.__mro__) for key, value in vars(base).items()}
     for attribute, member in members.items():
         if inspect.isfunction(member):

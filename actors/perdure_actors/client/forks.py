@@ -7,6 +7,7 @@ After them come a `Branch`, the actor's state and the records of later effects.
 from dataclasses import replace
 from typing import Any
 
+from perdure_actors import fixes
 from perdure_actors.api.run import NO_RESULT
 from perdure_actors.arguments.transcript import Transcript
 from perdure_actors.client.queries import read_actor_log
@@ -51,7 +52,9 @@ class Fork:
         name = random_id() if id is None else check_key("The id of a fork", id)
         kind, own_key = split_address(run.record.actor)
         if not kind and key is not None:
-            raise InvalidArguments(f"The run {run.record.id} is a task, and has no key. Give id=.")
+            raise InvalidArguments(
+                f"The run {run.record.id} is a task, and has no key. {fixes.FORK_ID}"
+            )
         if kind:
             key = f"{own_key}-fork-{id or name[:8]}" if key is None else key
             self.address = actor_address(kind, check_key("The key of a fork", key))

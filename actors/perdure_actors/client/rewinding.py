@@ -15,6 +15,7 @@ import asyncio
 from dataclasses import asdict
 from typing import NamedTuple
 
+from perdure_actors import fixes
 from perdure_actors.client.records import StoredRun
 from perdure_actors.errors import ForkRefused, ResumeRefused, RunNotFound
 from perdure_actors.model.definitions import Registry
@@ -59,8 +60,8 @@ def stopped_at(run: StoredRun, at: int, forking: bool) -> kinds.Step:
             return step
     known = f"Its steps are from {steps[0].seq} to {steps[-1].seq}" if steps else "It has none"
     raise InvalidArguments(
-        f"The run {run.record.id} has no step at {at!r}. {known}. Give the seq of a step, from "
-        "run.steps() or `perdure show`."
+        f"The run {run.record.id} has no step at {at!r}. {known}. Give the seq of a step, "
+        f"{fixes.FIND_STEP}."
     )
 
 

@@ -16,6 +16,7 @@ from weakref import WeakSet
 from perdure_actors.arguments.signature import Signature
 from perdure_actors.model.hooks import Hooks
 from perdure_actors.model.options import DEFAULT_QUEUE, Options
+from perdure_actors.model.places import Place
 from perdure_actors.model.propagation import Propagation
 from perdure_actors.model.syntax import source_of
 from perdure_streams.codec.class_lookup import module_of
@@ -117,6 +118,7 @@ class Registry:
         self.version = version
         self.definitions: dict[str, Definition] = {}
         self.actors: dict[str, ActorType] = {}
+        self._places: dict[tuple[str, str], Place] = {}
         self.resources: list[Openable] = []
         self.hooks, self.propagation = Hooks(), Propagation()
         #: For how many seconds a finished run is kept.
@@ -136,8 +138,44 @@ class Registry:
         """Whether any event loop of this process is connected to the app's server."""
         return bool(self.clients)
 
+    @property
+    def lacks_version(self) -> bool:
+        """Whether it has a pinned task or handler, and no version to pin its runs to."""
+        return self.version is None and any(each.pinned for each in self.definitions.values())
+
+    def check_version(self) -> None:
+        if self.lacks_version:
+            pinned = next(each.name for each in self.definitions.values() if each.pinned)
+            raise ConfigError(
+                f"{pinned} is pinned, and the app {self.name} has no version for its runs. "
+                'Give App(version="...") or set PERDURE_VERSION, and change it with each deploy.'
+            )
+
+    def _claim(self, what: str, name: str, declared: object) -> bool:
+        """Whether the name is new, or its declaration is run again, as a notebook's cell is."""
+        place = Place.of(declared)
+        before = self._places.setdefault((what, name), place)
+        if is_free := before is place or place.repeats(before):
+            self._places[what, name] = place
+        return is_free
+
+    def add_actor(self, kind: ActorType) -> None:
+        """Its handlers are added afterwards."""
+        is_free = self._claim("actor", kind.name, kind.cls)
+        if kind.name in self.actors and not is_free:
+            raise ConfigError(
+                f"The app {self.name} already has an actor named {kind.name}. "
+                "Rename one, or give it name=."
+            )
+        if replaced := self.actors.get(kind.name):
+            for handler in replaced.handlers.values():
+                self.definitions.pop(handler.name, None)
+                self._places.pop(("definition", handler.name), None)
+        self.actors[kind.name] = kind
+
     def add(self, definition: Definition) -> None:
-        if definition.name in self.definitions:
+        is_free = self._claim("definition", definition.name, definition.fn)
+        if definition.name in self.definitions and not is_free:
             raise ConfigError(
                 f"The app {self.name} already has a task or handler named {definition.name}. "
                 "Rename one, or give it name=."

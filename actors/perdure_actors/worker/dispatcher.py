@@ -213,6 +213,8 @@ class Dispatcher:
             self._activation.release(queue=queue, again=True)
         elif definition is None or (definition.actor is None) != self.is_task:
             self._lacks(mail, journal, 0 if self.is_task else 1, name)
+        elif self.state.live is not None and self.state.live.kind is not definition.actor:
+            self._activation.release(again=True)  # its class has been declared anew
         elif crashed:
             worker.trials.pardon()
             self._park(

@@ -13,7 +13,7 @@ from typing import Any
 from perdure_actors.model.definitions import Registry
 from perdure_actors.worker.interfaces import Host
 from perdure_actors.worker.poller import Poller
-from perdure_streams.errors import ConfigError, PerdureError
+from perdure_streams.errors import PerdureError
 from perdure_streams.protocol.constants import SYSTEM_QUEUE
 from perdure_streams.store.operations import fleet, versions
 
@@ -61,12 +61,7 @@ async def following_versions(worker: Host, poller: Poller) -> AsyncIterator[None
 
 def code_of(registry: Registry) -> dict[str, Any]:
     """What a worker says of its code: the names of the files that declare it, and their digest."""
-    pinned = [definition.name for definition in registry.definitions.values() if definition.pinned]
-    if pinned and registry.version is None:
-        raise ConfigError(
-            f"{pinned[0]} is pinned, and the app {registry.name} has no version for its runs. "
-            'Give App(version="...") or set PERDURE_VERSION, and change it with each deploy.'
-        )
+    registry.check_version()
     modules = sorted({definition.fn.__module__ for definition in registry.definitions.values()})
     paths = [Path(getattr(sys.modules.get(name), "__file__", None) or name) for name in modules]
     digest = hashlib.blake2b(digest_size=8)

@@ -5,7 +5,9 @@ One that raises `PerdureError` or `Refused` ends with one line on stderr and a n
 Only the command that is asked for is imported, so that `perdure --help` loads none of the library.
 """
 
+import codecs
 import gc
+import io
 import os
 import sys
 from collections.abc import Collection
@@ -15,6 +17,8 @@ from typing import Annotated, Any
 import typer
 
 IMPORTED_OBJECTS = 200_000
+# What the commands draw with, for a terminal that cannot show it.
+_IN_ASCII = str.maketrans({"█": "#", "░": "-", "◆": "*", "→": ">", "…": "~"})
 
 # Panel -> command -> ("module:function" in perdure.ops.cli, summary). In place of a function
 # there may be a Typer, for a command with subcommands.
@@ -27,7 +31,7 @@ COMMANDS = {
     },
     "Look": {
         "ls": ("runs:ls", "List runs, newest first."),
-        "show": ("show:show", "Draw a run's timeline and its tree."),
+        "show": ("show:show", "Draw a run's timeline and its tree, or one step."),
         "tail": ("tail:tail", "Follow the events of a run or an actor."),
         "actors": ("runs:actors", "List the keys of a type's actors."),
         "state": ("runs:state", "Print an actor's state."),
@@ -39,6 +43,7 @@ COMMANDS = {
         "signal": ("sending:signal", "Send a signal to a run."),
         "cancel": ("control:cancel", "Cancel runs, by id or by filter."),
         "resume": ("control:resume", "Resume failed or parked runs, by id or by filter."),
+        "fork": ("sending:fork", "Start a new run from before a step of another."),
         "top-up": ("projects:top_up_run", "Raise a run's own budget."),
         "delete": ("control:delete", "Erase a run or an actor."),
         "approvals": ("approvals:approvals", "List and answer requests for approval."),
@@ -47,6 +52,8 @@ COMMANDS = {
     },
     "Operate": {
         "check": ("check:check", "Try new code on stored runs and actors, read-only."),
+        "versions": ("versions:versions", "List the app's versions, or roll back to one."),
+        "move": ("versions:move", "Move pinned runs to this code's version."),
         "doctor": ("doctor:doctor", "Check both stores, the seal key and the workers."),
         "history": ("history:history", "Go on after one store has been restored from a backup."),
         "export": ("archive:export_", "Write all of an app's data to an archive."),
@@ -111,7 +118,16 @@ def run() -> None:
         give_up(error)
 
 
+def _spell_out(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    text = error.object[error.start : error.end].translate(_IN_ASCII)
+    return text.encode("ascii", "backslashreplace").decode(), error.end
+
+
 def main() -> None:
+    codecs.register_error("perdure", _spell_out)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="perdure")
     # Imports make many objects that last. The collector would scan them as they are made,
     # and again at exit.
     gc.set_threshold(IMPORTED_OBJECTS)

@@ -1,8 +1,5 @@
 """`perdure check`."""
 
-import logging
-import sys
-from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from typing import Annotated
 
@@ -11,7 +8,7 @@ import typer
 from perdure.app import App
 from perdure.ops.cli import options
 from perdure.ops.cli.apps import connected, existing_app
-from perdure.ops.cli.dry_run import Check
+from perdure.ops.cli.dry_run import Check, muted
 from perdure.ops.cli.errors import FAILED
 from perdure.ops.cli.findings import EXAMPLES, Findings, Trouble
 from perdure.ops.cli.output import draw, print_json, table, text
@@ -46,11 +43,10 @@ def check(
             await _load_states(found, app.registry, name)
         return found
 
-    # What handlers log or print here would tell of things that are not happening.
-    logging.disable()
-    with redirect_stdout(sys.stderr):
+    with muted():
         found = connected(app, work)
     runs, actors = found.runs, found.actors
+    pinned = sorted(found.pinned.items())
     harmed = runs.harmed + actors.harmed
     if as_json:
         print_json(
@@ -60,9 +56,17 @@ def check(
                 "harmed": harmed,
                 "runs": list(map(asdict, _advised(runs))),
                 "actors": list(map(asdict, _advised(actors))),
+                "pinned": {
+                    version: list(map(asdict, _advised(findings))) for version, findings in pinned
+                },
             }
         )
     else:
+        for version, findings in pinned:
+            draw(text(f"Pinned to the version {version}, so this code does not get them:"))
+            _draw(findings, "RUNS", "NAME", "IDS")
+        if pinned and (any(runs) or any(actors)):
+            print("This code does get these:")
         _draw(runs, "RUNS", "NAME", "IDS")
         _draw(actors, "ACTORS", "TYPE", "KEYS")
         loaded = f"{actors.checked:,}" if with_actors else "left out"

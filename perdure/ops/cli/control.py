@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -40,6 +41,8 @@ class Order:
     #: What a filter with no phase means.
     phases: list[Phase]
     act: Callable[[Run[Any]], Awaitable[None]]
+    #: Is entered while it acts.
+    around: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def carry_out(
         self, app: str | None, ids: list[str], where: Filter, yes: bool, dry: bool, as_json: bool
@@ -52,9 +55,13 @@ class Order:
         found = existing_app(app)
         if filtered:
             ids = connected(found, lambda app: self._matching(app, where))
-        if ids and filtered and not dry:
+        self.give(found, ids, yes or not filtered, dry, as_json)
+
+    def give(self, app: App, ids: list[str], yes: bool, dry: bool, as_json: bool) -> None:
+        if ids and not dry:
             confirm(f"This would {self.verb} {len(ids):,} run{'s' * (len(ids) > 1)}.", yes)
-        errors = connected(found, lambda app: self._apply(app, list(dict.fromkeys(ids)), dry))
+        with self.around():
+            errors = connected(app, lambda app: self._apply(app, list(dict.fromkeys(ids)), dry))
         _report(errors, f"Would {self.verb}" if dry else self.past, as_json)
 
     async def _matching(self, app: App, where: Filter) -> list[str]:
@@ -127,10 +134,10 @@ def resume(
     parent: options.ParentOption = None,
     project: options.ProjectOption = None,
     session: options.SessionOption = None,
-    on_divergence: Annotated[
-        Literal["park", "keep", "rerun"],
-        typer.Option(help="What to do with a recorded call whose arguments have changed."),
-    ] = "park",
+    on_divergence: options.DivergenceOption = "park",
+    at: Annotated[
+        int | None, typer.Option(metavar="SEQ", help="Go back to before this step of the run.")
+    ] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Keep no finished step.")] = False,
     dry_run: DryRunOption = False,
     yes: options.YesOption = False,
@@ -138,8 +145,12 @@ def resume(
     as_json: options.JsonOption = False,
 ) -> None:
     """Run them again, keeping finished steps. Filters choose among the parked and the failed."""
+    if at is not None and fresh:
+        raise Refused("--fresh goes back to the start, and --at to a step. Keep one.")
+    if at is not None and len(runs or ()) != 1:
+        raise Refused("--at is a step of one run. Give that run's id, and no other.")
     phases = [Phase.PARKED, Phase.FAILED]
-    order = Order("resume", "Resumed", phases, lambda run: run.resume(on_divergence, fresh))
+    order = Order("resume", "Resumed", phases, lambda run: run.resume(on_divergence, fresh, at=at))
     where = Filter(phase, name, parent, project, session)
     order.carry_out(app, runs or [], where, yes, dry_run, as_json)
 

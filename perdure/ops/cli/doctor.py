@@ -1,6 +1,7 @@
 """`perdure doctor`."""
 
 import asyncio
+import shlex
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import closing
@@ -17,6 +18,7 @@ from perdure.ops.cli.apps import find_app
 from perdure.ops.cli.errors import FAILED
 from perdure.ops.cli.output import coloured, draw, print_json, table, text
 from perdure.ops.inspect.text import duration
+from perdure.versions import list_versions
 from perdure_actors.api.system_actors import SYSTEM_QUEUE
 from perdure_actors.model.status import Phase
 from perdure_streams.errors import ConfigError, PerdureError, Unreadable
@@ -102,7 +104,8 @@ async def _data(app: App, topology: Topology) -> list[Check]:
                 checks += [await _history(store), await _moving(app, store)]
             else:
                 checks.append(await _unused_history(app, topology, settings))
-            return checks + [check async for check in _fleet(app, store)]
+            checks += [check async for check in _fleet(app, store)]
+            return checks + [check async for check in _versions(store)]
     except (ConfigError, Unreadable) as error:
         return [Check("seal key", "problem", str(error))]
 
@@ -190,3 +193,23 @@ async def _fleet(app: App, store: Store) -> AsyncIterator[Check]:
         yield Check("runs", "warning", f"{tally}. The parked wait for you:", fix)
     else:
         yield Check("runs", "ok", f"{tally or 'None yet'}.")
+
+
+async def _versions(store: Store) -> AsyncIterator[Check]:
+    live = (await fleet.live_workers(store)).values()
+    served = {SYSTEM_QUEUE}  # by the newer versions
+    for version in await list_versions(store):
+        name, runs = version.name, f"{version.runs:,} pinned run{'s' * (version.runs != 1)}"
+        queues = {queue for each in live if each.get("version") == name for queue in each["queues"]}
+        if not version.workers:
+            words = f"{name} has {runs} and no worker. Start one with its code, or move the runs:"
+            yield Check("versions", "problem", words, (f"perdure move --from {shlex.quote(name)}",))
+        elif version.newest:
+            yield Check("versions", "ok", f"{name} is the newest, and has {runs}.")
+        elif version.runs:
+            yield Check("versions", "ok", f"{name} is still needed, for {runs}.")
+        elif alone := ", ".join(sorted(queues - served)):
+            yield Check("versions", "ok", f"{name} is still needed: no newer one serves {alone}.")
+        else:
+            yield Check("versions", "warning", f"{name} has no pinned runs. Its workers may stop.")
+        served |= queues

@@ -1,13 +1,17 @@
 """Trying an app's unfinished runs and its actors' state against this code, a batch at a time."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import aclosing
+import logging
+import sys
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
+from contextlib import aclosing, contextmanager, redirect_stdout
 from dataclasses import replace
 from typing import TypeVar
 
 from perdure.ops.cli.findings import EXAMPLES, Findings, Verdict
 from perdure.ops.inspect.views import failure_line
+from perdure.versions import why_unmovable
 from perdure_actors.client.client import Client
 from perdure_actors.client.dry_run import DryRun, NoCode, code_for, load_actor
 from perdure_actors.client.listing import Filter, statuses
@@ -30,12 +34,22 @@ BATCH = 8192
 ACTORS_AT_ONCE = 32
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    """What handlers log or print in a replay would tell of things that are not happening."""
+    logging.disable()
+    with redirect_stdout(sys.stderr):
+        yield
+
+
 class Check:
     """One run of `perdure check`, and what it has found."""
 
     def __init__(self, client: Client, examples: int = EXAMPLES) -> None:
         self._client, self._store, self._registry = client, client.store, client.registry
         self.runs, self.actors = Findings(examples), Findings(examples)
+        #: By version, the runs that are pinned to another. This code does not get them.
+        self.pinned: defaultdict[str, Findings] = defaultdict(lambda: Findings(examples))
 
     # Runs.
 
@@ -58,13 +72,23 @@ class Check:
         current = asyncio.create_task(DryRun.of_current(self._client, runs[0].address))
         for run in runs:
             fate = await _judged(self._try_run(run, current))
-            self._note(self.runs, run.id, run.name, fate, run.phase is Phase.PARKED)
+            if version := self._other_version(run):
+                fate = (Verdict.UNMOVABLE, fate[1]) if fate else (Verdict.MOVABLE, "")
+                self._note(self.pinned[version], run.id, run.name, fate)
+            else:
+                self._note(self.runs, run.id, run.name, fate, run.phase is Phase.PARKED)
+
+    def _other_version(self, run: Status) -> str | None:
+        return None if run.version == self._registry.version else run.version
 
     async def _try_run(self, run: Status, current: Awaitable[DryRun | None]) -> Fate:
         dry_run = await current
-        if dry_run is not None and dry_run.mail.run == run.id:
+        if dry_run is None or dry_run.mail.run != run.id:
+            await self._try_arguments(run)
+        elif not self._other_version(run):
             return await self._played(dry_run)
-        await self._try_arguments(run)
+        elif reason := await why_unmovable(dry_run):
+            return Verdict.UNMOVABLE, reason
         return None
 
     async def _played(self, dry_run: DryRun) -> Fate:

@@ -19,11 +19,13 @@ class Verdict(StrEnum):
     STRANDED = "has no code"
     STAYS_PARKED = "stays parked"
     CALLS = "would call"
+    MOVABLE = "can move"
+    UNMOVABLE = "cannot move"
 
     @property
     def is_harm(self) -> bool:
         """Whether the code is to blame for it. A call that was added may well be meant."""
-        return self not in (Verdict.STAYS_PARKED, Verdict.CALLS)
+        return self in (Verdict.PARKS, Verdict.FAILS, Verdict.STRANDED)
 
 
 @dataclass

@@ -1,9 +1,9 @@
 """The arguments and options that commands share, and reading what is typed in them."""
 
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -20,10 +20,19 @@ JSON_BYTES = 2 * WITH_HISTORY * PAYLOAD_BYTES
 
 def utf8(value: str | list[str] | None) -> str | list[str] | None:
     """Refuses a word of the command line that no stored key, id or name could be."""
-    for word in [value] if isinstance(value, str) else value or ():
-        if word != word.encode(errors="replace").decode():
-            raise Refused(f"{word!a} is not UTF-8, as keys, ids and names are. Check the locale.")
-    return value
+    if isinstance(value, str):
+        return _decoded(value)
+    return value and [_decoded(word) for word in value]
+
+
+def _decoded(word: str) -> str:
+    """In an ASCII locale, Python leaves the other bytes of a word as escapes."""
+    try:
+        return word.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise Refused(
+            f"{word!a} is not UTF-8, as keys, ids and names are. Check the locale."
+        ) from None
 
 
 def moment(word: str) -> datetime:
@@ -88,6 +97,10 @@ UntilOption = Annotated[
     datetime | None,
     typer.Option(parser=moment, metavar="TIME", help="Only runs created before then."),
 ]
+DivergenceOption = Annotated[
+    Literal["park", "keep", "rerun"],
+    typer.Option(help="What to do with a recorded call whose arguments have changed."),
+]
 LimitOption = Annotated[int, typer.Option("--limit", "-n", min=1, help="The most to list.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -119,6 +132,9 @@ def parse_json(word: str, what: str) -> Any:
                 f"{WITH_HISTORY * PAYLOAD_BYTES // MIB} MiB, or {PAYLOAD_BYTES // MIB} MiB with no "
                 "history store. Store it elsewhere, and pass where it is."
             )
+    else:
+        with suppress(Refused):  # its message would quote the value
+            source = _decoded(word)
     try:
         return load_json(source)
     except (ValueError, RecursionError) as error:

@@ -42,15 +42,19 @@ def ls(
         phase, name, parent, project, session, parse_tags(tag or ()) or None, since, until
     )
     found = connected(existing_app(app), lambda app: newest(app, where, limit + 1))
+    print_runs(found[:limit], "No runs." if where == Filter() else "No runs match.", as_json)
+    note_if_more(len(found), limit)
+
+
+def print_runs(found: list[Status], if_none: str, as_json: bool) -> None:
     if as_json:
         # A listing does not read children, and an empty list would say that there are none.
-        rows = map(asdict, found[:limit])
+        rows = map(asdict, found)
         print_json([{k: v for k, v in row.items() if k != "children"} for row in rows])
     elif found:
-        draw(_listing(found[:limit]))
+        draw(_listing(found))
     else:
-        typer.echo("No runs." if where == Filter() else "No runs match.", err=True)
-    note_if_more(len(found), limit)
+        typer.echo(if_none, err=True)
 
 
 async def newest(app: App, where: Filter, most: int) -> list[Status]:
@@ -117,7 +121,9 @@ async def existing_actor(app: App, type_name: str, key: str, event: int | None =
 
 def state(
     type_name: Annotated[str, typer.Argument(metavar="TYPE", help="The type of the actor.")],
-    key: Annotated[str, typer.Argument(metavar="KEY", help="The actor's key.")],
+    key: Annotated[
+        str, typer.Argument(metavar="KEY", callback=options.utf8, help="The actor's key.")
+    ],
     at: Annotated[int | None, typer.Option(min=0, help="As it was at this event.")] = None,
     app: options.AppOption = None,
     as_json: options.JsonOption = False,

@@ -1,4 +1,4 @@
-"""`perdure spawn` and `perdure signal`."""
+"""`perdure spawn`, `fork` and `signal`."""
 
 from contextlib import suppress
 from typing import Annotated, Any, Literal
@@ -20,6 +20,8 @@ from perdure_streams.codec.codec import flatten_or_describe
 from perdure_streams.codec.exceptions import error_line
 from perdure_streams.errors import PerdureError, Unavailable
 
+WaitOption = Annotated[bool, typer.Option("--wait", help="Print its result, sanitized.")]
+
 
 def spawn(
     name: Annotated[str, typer.Argument(metavar="NAME", help="A task, or Type.handler.")],
@@ -27,18 +29,29 @@ def spawn(
         list[str] | None,
         typer.Argument(metavar="[ARGUMENT]...", help="Each is JSON or name=JSON; @path reads it."),
     ] = None,
-    key: Annotated[str | None, typer.Option(help="The actor's key, for a handler.")] = None,
-    id: Annotated[str | None, typer.Option(help="The same id again gives the same run.")] = None,
-    queue: Annotated[str | None, typer.Option(help="The queue to put it in.")] = None,
+    key: Annotated[
+        str | None, typer.Option(callback=options.utf8, help="The actor's key, for a handler.")
+    ] = None,
+    id: Annotated[
+        str | None,
+        typer.Option(callback=options.utf8, help="The same id again gives the same run."),
+    ] = None,
+    queue: Annotated[
+        str | None, typer.Option(callback=options.utf8, help="The queue to put it in.")
+    ] = None,
     delay: Annotated[float | None, typer.Option(help="Seconds before it is queued.")] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds that it may take.")] = None,
-    project: Annotated[str | None, typer.Option(help="The project it belongs to.")] = None,
-    session: Annotated[str | None, typer.Option(help="The session it belongs to.")] = None,
+    project: Annotated[
+        str | None, typer.Option(callback=options.utf8, help="The project it belongs to.")
+    ] = None,
+    session: Annotated[
+        str | None, typer.Option(callback=options.utf8, help="The session it belongs to.")
+    ] = None,
     priority: Annotated[int | None, typer.Option(help="Higher goes first in its project.")] = None,
     when_busy: Annotated[
         Literal["queue", "reject", "interrupt"], typer.Option(help="If the actor is at work.")
     ] = "queue",
-    wait: Annotated[bool, typer.Option("--wait", help="Print its result, sanitized.")] = False,
+    wait: WaitOption = False,
     app: options.AppOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
@@ -53,18 +66,56 @@ def spawn(
     args, kwargs = target.definition.signature.from_json(*_parsed(arguments or []))
 
     async def start(app: App) -> dict[str, Any]:
-        run_id = await app.client.send(target, args, kwargs)
-        if wait:  # which gives the same advice, if it is still due in a few seconds
-            return {"id": run_id, "result": await _result(app, run_id)}
-        with suppress(Unavailable):  # it has been sent, so its id must be printed
-            note_if_stuck(await why_stuck(app.client.store, run_id))
-        return {"id": run_id}
+        return await _started(app, await app.client.send(target, args, kwargs), wait)
 
-    outcome = connected(found, start, create=True)
+    _print(connected(found, start, create=True), as_json)
+
+
+def fork(
+    run: options.RunArgument,
+    at: Annotated[
+        int, typer.Option(metavar="SEQ", help="The step to go on from, as `perdure show` has it.")
+    ],
+    result: Annotated[
+        str | None,
+        typer.Option(metavar="JSON", help="Stands in for that step's result; @path reads it."),
+    ] = None,
+    id: Annotated[
+        str | None,
+        typer.Option(callback=options.utf8, help="The same id again gives the same fork."),
+    ] = None,
+    key: Annotated[
+        str | None,
+        typer.Option(callback=options.utf8, help="The key of the actor that a message forks into."),
+    ] = None,
+    on_divergence: options.DivergenceOption = "park",
+    wait: WaitOption = False,
+    app: options.AppOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Start a new run that has another's records from before a step, and print its id."""
+    given = {} if result is None else {"result": parse_json(result, "--result")}
+
+    async def start(app: App) -> dict[str, Any]:
+        new = await app.get_run(run).fork(at, id=id, key=key, on_divergence=on_divergence, **given)
+        return await _started(app, new.id, wait)
+
+    _print(connected(existing_app(app), start), as_json)
+
+
+async def _started(app: App, run_id: str, wait: bool) -> dict[str, Any]:
+    if wait:  # which gives the same advice, if it is still due in a few seconds
+        return {"id": run_id, "result": await _result(app, run_id)}
+    with suppress(Unavailable):  # it has been sent, so its id must be printed
+        note_if_stuck(await why_stuck(app.client.store, run_id))
+    return {"id": run_id}
+
+
+def _print(outcome: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(outcome)
     else:
-        print(harmless(compact(outcome["result"]) if wait else outcome["id"]))
+        print(harmless(compact(outcome["result"]) if "result" in outcome else outcome["id"]))
 
 
 def named_target(app: App, name: str, key: str | None, given: Options) -> Target:

@@ -37,6 +37,8 @@ class Plan(NamedTuple):
     lease: float
     queues: list[str]
     grace: float
+    #: For an app that has pinned runs and gives no version.
+    version: str | None = None
 
 
 class Stop:
@@ -92,9 +94,21 @@ def prepare(target: str) -> App:
     return app
 
 
+def warn_if_empty(app: App, target: str) -> None:
+    if not app.registry.definitions:
+        logging.getLogger("perdure").warning(
+            "The app %s declares no task and no handler, so this worker has nothing of yours to "
+            "run. If they are in other modules, import those at the end of %s, or name a module "
+            "that imports them and the app.",
+            app.name, target.rpartition(":")[0],
+        )  # fmt: skip
+
+
 async def serve(
     app: App, plan: Plan, stop: Stop, announce: Callable[[], object], beside: Beside = ()
 ) -> None:
+    if app.registry.lacks_version:
+        app.registry.version = plan.version
     async with app, AsyncExitStack() as stack:
         for service in beside:
             await stack.enter_async_context(service)

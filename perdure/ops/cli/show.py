@@ -23,6 +23,7 @@ from perdure.ops.cli.output import (
     table,
     text,
 )
+from perdure.ops.cli.steps import show_step
 from perdure.ops.inspect.queueing import why_idle
 from perdure.ops.inspect.spans import Span
 from perdure.ops.inspect.text import duration
@@ -51,8 +52,12 @@ UNNAMED = ("queue", "timer", "parked", "resume")
 
 def show(
     run: options.RunArgument,
+    step: Annotated[
+        int | None, typer.Option(metavar="SEQ", help="What this step was asked, and what it gave.")
+    ] = None,
     after: Annotated[
-        int | None, typer.Option(min=0, help="Of a long run, the part after this event.")
+        int | None,
+        typer.Option(min=0, help="The part after this event; or with --step, this message."),
     ] = None,
     whole: Annotated[
         bool, typer.Option("--all", help="Draw a traceback, 300 rows and 200 descendants.")
@@ -61,6 +66,9 @@ def show(
     as_json: options.JsonOption = False,
 ) -> None:
     """Draw what a run did and when, and its tree of children."""
+    if step is not None:
+        show_step(existing_app(app), run, step, after, as_json)
+        return
 
     async def read(app: App) -> tuple[Timeline, Node, str | None]:
         line = await timeline(
@@ -97,6 +105,8 @@ def _summary(line: Timeline, whole: bool) -> Table:
         "created": f"{status.created:%Y-%m-%d %H:%M:%S} UTC, {since(status.created)}",
         "took": status.ended and duration(line.end - line.start),
         "parent": status.parent,
+        "forked from": status.forked_from and f"{status.forked_from}, at {status.forked_at}",
+        "pinned to": status.version,
         "project": status.project,
         "session": status.session,
         "tags": ", ".join(tag_lines(status.tags)),
@@ -134,7 +144,7 @@ def _waterfall(line: Timeline) -> Table:
     for span in line.spans:
         end = line.end if span.end is None else span.end
         rows.add_row(
-            str(span.seq),
+            str(span.step or span.seq),
             duration(span.start - line.start),
             duration(end - span.start) if end > span.start else "",
             _bar(line, span, end),
@@ -155,6 +165,8 @@ def _described(span: Span) -> Text:
     called = span.kind in ("step", "call", "spawn")
     name = "" if span.name.startswith(span.kind) and span.kind in UNNAMED else span.name
     words = [f"{name}({span.detail})" if called else f"{name} {span.detail}".strip()]
+    if span.inherited:
+        words.insert(0, "(inherited)")
     if span.attempt > 1:
         words.append(f"attempt {span.attempt}")
     if span.error or span.value is not None:

@@ -10,6 +10,7 @@ from rich.text import Text
 from perdure.app import App
 from perdure.ops.cli import options
 from perdure.ops.cli.apps import connected, existing_app
+from perdure.ops.cli.copies import own_entries
 from perdure.ops.cli.output import compact, note_if_stuck, print_json, terminal, text
 from perdure.ops.cli.runs import existing_actor
 from perdure.ops.inspect.timeline import check_event, existing_run
@@ -17,7 +18,7 @@ from perdure.ops.inspect.views import jsonable, shown
 from perdure_actors.client.events import event_of, follow, run_entries
 from perdure_actors.client.masked_texts import MaskedTexts
 from perdure_actors.client.stuck import why_stuck
-from perdure_actors.model.status import Event
+from perdure_actors.model.status import Event, moment
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.redact.sanitizer import Sanitizer
@@ -56,7 +57,7 @@ def tail(
             address = await existing_actor(app, subject, key, after)
             run, entries = "", _actor_entries(store, address, after, live)
         texts = MaskedTexts(store, address, after, app.sanitizer.stream, run)
-        async for event in _events(app, entries, texts):
+        async for event in _events(app, own_entries(store, address, after, entries), texts):
             if as_json:
                 print_json(asdict(event), indent=None)
             else:
@@ -139,7 +140,7 @@ async def _events(
             if chunk := event_of(entry, app.client.store.vault):
                 for line in streams.setdefault(entry.key, _Lines(app.sanitizer)).feed(chunk):
                     yield line
-        elif event := event_of(entry, views):
+        elif event := _event(entry, views):
             for call in list(streams) if isinstance(entry, kinds.End) else [entry.key]:
                 if not isinstance(entry, kinds.Usage) and call in streams:
                     for line in streams.pop(call).flush():
@@ -148,6 +149,22 @@ async def _events(
     for stream in streams.values():
         for line in stream.flush():
             yield line
+
+
+def _event(entry: Entry, views: _Views) -> Event | None:
+    """With what an operator needs to know of going back, which a program's events leave out."""
+    if isinstance(entry, kinds.Claimed):
+        note = "got the outcome of an earlier call, and was not made again"
+        return Event(
+            entry.seq, entry.kind, entry.name, note, moment(entry.time), entry.run, entry.key
+        )
+    event = event_of(entry, views)
+    if event and isinstance(entry, kinds.Branch):
+        given = {"result": event.data} if entry.payload else {}
+        return replace(event, data={"before": entry.step} | given)
+    if event and isinstance(entry, kinds.Resume) and entry.rewind:
+        return replace(event, data={"before": entry.rewind["at"]})
+    return event
 
 
 def _line(event: Event, with_run: bool) -> Text:

@@ -11,7 +11,7 @@ import uvloop
 
 from perdure.ops.cli.options import TargetArgument
 from perdure.ops.cli.pool import serve_pool
-from perdure.ops.cli.serving import Plan, Stop, prepare, serve
+from perdure.ops.cli.serving import Plan, Stop, prepare, serve, warn_if_empty
 from perdure.ops.metrics.sharing import prepare_multiprocess
 from perdure_actors.model.options import DEFAULT_QUEUE
 from perdure_actors.worker.worker import CONCURRENCY, LEASE_SECONDS, SHORTEST_LEASE
@@ -47,13 +47,15 @@ def worker(
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-metrics-"))
             prepare_multiprocess(Path(folder))
         app = prepare(target)
+        warn_if_empty(app, target)
         beside = [app.serve_metrics(metrics_port, metrics_host)] if metrics_port else []
 
         def announce() -> None:
             size = f"{processes} processes" if processes > 1 else "1 process"
+            version = f", version {app.registry.version}" if app.registry.version else ""
             print(
                 f"perdure worker ready: app {app.name} on {app.client.store.label}, {size}, "
-                f"queues {', '.join(plan.queues)}",
+                f"queues {', '.join(plan.queues)}{version}",
                 file=sys.stderr,
                 flush=True,
             )

@@ -107,6 +107,8 @@ class Families:
         yield gauge("fleet_pending_approvals", "Unanswered requests.", "", {(): fleet.approvals})
         schedules: Series = {(state,): count for state, count in fleet.schedules.items()}
         yield gauge("fleet_schedules", "Schedules in force.", "state", schedules)
+        pinned: Series = {(version,): count for version, count in fleet.pinned.items()}
+        yield gauge("fleet_pinned_runs", "Unfinished runs that are pinned.", "version", pinned)
 
     def _fleet_capacity(self, fleet: Fleet) -> Iterator[Metric]:
         gauge, pending, memory = self._gauge, fleet.pending, fleet.memory.items()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from perdure_actors.client.client import Client
 from perdure_actors.model.options import DEFAULT_QUEUE
 from perdure_streams.errors import PerdureError
-from perdure_streams.store.operations import fleet, reading, stats
+from perdure_streams.store.operations import fleet, reading, stats, versions
 from perdure_streams.store.store import Store
 
 #: How long a reporter that has frozen keeps the role. One that has died loses it at once.
@@ -45,6 +45,7 @@ class Fleet(NamedTuple):
     approvals: int
     schedules: dict[str, int]
     history: History | None
+    pinned: dict[str, int]
 
 
 class Reporter:
@@ -77,11 +78,13 @@ class Reporter:
             self._count_approvals(),
             self._history(store),
         )
-        schedules = await self._count_schedules()
+        schedules, pinned = await asyncio.gather(
+            self._count_schedules(), versions.pinned_counts(store)
+        )
         pending.queues.setdefault(DEFAULT_QUEUE, stats.Backlog(0, 0))
         now, names = store.batcher(0).time, [*client.registry.definitions]
         return Fleet(
-            now, names, counts, pending, memory, len(workers), approvals, schedules, history
+            now, names, counts, pending, memory, len(workers), approvals, schedules, history, pinned
         )
 
     async def _history(self, store: Store) -> History | None:

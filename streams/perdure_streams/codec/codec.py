@@ -51,7 +51,10 @@ _LEAN = TypedFlattener(lean=True)
 _CONTAINERS = frozenset({dict, list})
 _ANYTHING = (Any, object, inspect.Parameter.empty)
 # Pydantic's other messages are made of the schema alone; these may quote the input.
-_QUOTING = ("value_error", "assertion_error", "union_tag_invalid", "_parsing", "timezone_offset")
+_QUOTING = {
+    "union_tag_invalid": "Input should have the tag of one of the union's members",
+    "timezone_offset": "Input should have the required offset from UTC",
+}
 
 
 class NotStorableType(Unstorable):
@@ -399,12 +402,18 @@ def explain(error: Exception) -> str:
     problems = []
     items = error.errors(include_input=False, include_context=False)
     for item in [each for each in items if A_REPLY not in each["loc"]][:3]:
-        kind = item["type"]
-        quoting = "url" not in item or kind.endswith(_QUOTING)
-        problem = f"rejected by validation [{kind}]" if quoting else item["msg"]
+        problem = _without_value(item["type"], item["msg"], is_custom="url" not in item)
         place = ".".join([text[:40] for text in map(str, item["loc"]) if A_REPLY not in text])
         problems.append(f"{place}: {problem}" if place else problem)
     return "; ".join(problems)
+
+
+def _without_value(kind: str, message: str, is_custom: bool) -> str:
+    if is_custom or kind in ("value_error", "assertion_error"):  # the words are the validator's
+        return f"rejected by validation [{kind}]"
+    if kind.endswith("_parsing"):  # what follows the comma may quote some of the input
+        return message.partition(",")[0]
+    return _QUOTING.get(kind, message)
 
 
 def changed(what: str, found: Difference) -> Unstorable:

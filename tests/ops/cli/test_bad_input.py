@@ -164,7 +164,7 @@ async def test_calls_that_are_refused(perdure, deploy, tmp_path):
         (["show", "\udcff"], 2, "UTF-8"),
         (["cancel", "a", "\udcff"], 2, "UTF-8"),
         (["tail", "\udcff", "k"], 2, "UTF-8"),
-        (["state", "Box", "\udcff"], 1, "Unicode"),
+        (["state", "Box", "\udcff"], 2, "UTF-8"),
         (["approvals", "grant", "\udcff"], 1, "Unicode"),
         (["approvals", "grant", "x"], 1, "`perdure approvals` lists"),
         (["approvals", "revoke", "x"], 1, "`perdure approvals grants` lists"),

@@ -116,6 +116,7 @@ async def test_check_replays_a_resumed_run(perdure, deploy):
     await perdure("resume", run.id)
     deploy(BEFORE)
     report = (await perdure("check", "--json")).json
+    assert report.pop("pinned") == {}
     assert report == {"checked": 1, "actors_checked": 0, "harmed": 0, "runs": [], "actors": []}
     deploy(BEFORE.replace("charge(10)", "charge(20)"))
     assert "would park" in (await perdure("check")).out

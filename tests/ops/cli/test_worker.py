@@ -127,3 +127,18 @@ def test_dev_reloads_on_edits_and_outlasts_a_broken_one(tmp_path):
         dev.kill()
         print(log.read_text())
     assert not (tmp_path / ".perdure" / "server.sock").exists()
+
+
+def test_a_worker_says_so_if_its_module_declares_nothing(fleet):
+    fleet.deploy("")
+    assert "declares no task and no handler" in fleet.start().output
+
+
+async def test_accents_in_an_ascii_locale(fleet):
+    code = fleet.deploy("@app.task\nasync def greet(name: str) -> None: ...")
+    async with code.app.worker():
+        await code.greet.options(id="café")("Zoë")
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    env |= {"PERDURE_URL": fleet.url, "PERDURE_APP": fleet.name, "PYTHONIOENCODING": ""}
+    out = subprocess.check_output([sys.executable, "-m", "perdure", "show", "café"], env=env)
+    assert rb"caf\xe9" in out and rb"Zo\xeb" in out and rb"\u" not in out

@@ -15,7 +15,7 @@ from perdure_streams.protocol import constants
 from perdure_streams.protocol.ids import task_address
 from perdure_streams.protocol.limits import MIB
 from perdure_streams.store.admin.pause import Exclusive
-from perdure_streams.store.admin.records import Record
+from perdure_streams.store.admin.records import VERSIONS, Record
 from perdure_streams.store.admin.spool import Spool
 from perdure_streams.store.operations import moving, transfer
 
@@ -39,15 +39,14 @@ _DATA = {
     constants.KEY_USERS: ("users", "zset"),
     constants.KEY_ERASURE: ("erasure", "hash"),
 }
-# Read whole, by `_timers` and `_commands`.
-_SHARED = frozenset({"timers", "outbox"})
+# Read whole, by `_in_redis` and `_commands`.
+_SHARED = frozenset({"timers", "outbox", "versions"})
 # What an import builds anew, and what belongs to processes.
 _REBUILT = frozenset({"i", "ip", "is", "names", "t", "renewed", "q", "queues", "sent", "received"})
 _REBUILT |= {"w", "wp", "wh", "ws", "projects", "caps", "awaited"}
 _REBUILT |= {"it", "quiet", "moved", "unsealed"}
 _REBUILT |= {"iv", "im", "undated", "iu"}
 _PASSING = frozenset({"meta", "calls", "offers", "workers", "fleet", "relay", "swept"})
-_PASSING |= {"versions"}
 # Pending deletes and restores, which an export carries out first.
 _PASSING |= {"orders", "ordering", "wanted", "d"}
 _PASSING |= {"g"}  # a fork that is being copied
@@ -113,6 +112,10 @@ async def _in_redis(store: Exclusive, spool: Spool) -> AsyncGenerator[list[Recor
     for partition in range(store.partitions):
         async for flat in _pages(store, partition, "zset", "timers"):
             yield [_timer(*row) for row in zip(flat[::2], flat[1::2], strict=True)]
+    # Without their order, whichever version's worker started last would count as the newest.
+    async for flat in _pages(store, 0, "hash", "versions"):
+        if any(flat[::2]):
+            yield [Record(VERSIONS, VERSIONS, flat)]
     async for records in _commands(store):
         yield records
 

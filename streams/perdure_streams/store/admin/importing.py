@@ -13,7 +13,7 @@ from perdure_streams.protocol.limits import MIB
 from perdure_streams.store.admin import moved
 from perdure_streams.store.admin.export import is_data
 from perdure_streams.store.admin.pause import Exclusive
-from perdure_streams.store.admin.records import HOLDER, MOVED, MOVED_RUN, VALUE, Record
+from perdure_streams.store.admin.records import HOLDER, MOVED, MOVED_RUN, VALUE, VERSIONS, Record
 from perdure_streams.store.admin.scanning import command, direct
 from perdure_streams.store.operations import moving, transfer
 from perdure_streams.store.script import REPLACE, key_prefix
@@ -62,7 +62,10 @@ class Restorer:
 
     async def _write(self, records: list[Record]) -> None:
         store = self._store
-        requests = [transfer.restore(store, store.partition_of(r.home), r) for r in records]
+        requests = [
+            transfer.restore(store, 0 if r.kind == VERSIONS else store.partition_of(r.home), r)
+            for r in records
+        ]
         if constants.REFUSED_FULL.encode() in await asyncio.gather(*requests):
             raise LimitExceeded(
                 f"The memory of {store.label} is full. Raise maxmemory, and import again."

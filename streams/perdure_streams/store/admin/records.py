@@ -95,6 +95,8 @@ MOVED_RUN, MOVED_ENTRIES, MOVED_SNAPSHOT = "moved_run", "moved_entries", "moved_
 MOVED = frozenset({MOVED_RUN, MOVED_ENTRIES, MOVED_SNAPSHOT})
 # A part of a large value, and one of its holders. Their subject is the value's id.
 VALUE, HOLDER = "value", "holder"
+# The order of the app's versions, which partition 0 keeps.
+VERSIONS = "versions"
 
 OF_ACTORS = frozenset(
     {"actor", "entries", "snapshot", "blanked", "users", "orphan", MOVED_ENTRIES, MOVED_SNAPSHOT}
@@ -124,6 +126,7 @@ COLUMNS: dict[str, _Columns] = {
     "reminder": (_TEXT,),  # its record
     "users": (_TEXT, _NUMBER),  # one of a shared actor's, and 0
     "erasure": (_TEXT, _TEXT),  # a field of a project's unfinished erase, its value
+    VERSIONS: (None, _NUMBER),  # a version, when it first had a worker or was preferred
     "stub": (_TEXT,),  # what Redis keeps of a moved run
     MOVED_RUN: (_TEXT, None, None, _TEXT, None),  # as in `MovedRun`
     MOVED_SNAPSHOT: (_INCARNATION, _NUMBER, _TEXT),  # its stream's, the number it was taken at, it

@@ -214,6 +214,10 @@ function restore.erasure(user, at, stop)
   end
 end
 
+function restore.versions(_, at, stop)
+  for i = at, stop, 2 do call('HSET', P .. 'versions', unpack(ARGV, i, i + 1)) end
+end
+
 function restore.reminder(id, at) later.store_reminder(id, unpacked(ARGV[at])) end
 
 function restore.timer(_, at, stop)
