@@ -500,7 +500,7 @@ async def test_children_that_a_turn_revives_after_a_later_one_go_on_where_they_h
     class Chat(Actor):
         @handler
         async def say(self, depth: int) -> None:
-            await (start(depth) if depth else talk("later"))
+            await (start(depth) if depth else asyncio.sleep(0.001))
 
     async def turns(count, after):
         events = app.events(Chat, "c", after, descendants=True)
