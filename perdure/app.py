@@ -20,6 +20,7 @@ from perdure.approvals.rewinding import approvals_to_ask_again
 from perdure.blocking import BlockingClient
 from perdure.connections import Connections, wanted_partitions
 from perdure.declarations import Declarations, checked_schedule
+from perdure.integrations.common.results import RESULT_FORMS
 from perdure.integrations.common.unadapted import refuse_unadapted_runs
 from perdure.ops.metrics.fleet import Reporter
 from perdure.ops.metrics.sharing import Processes
@@ -40,6 +41,7 @@ from perdure_actors.client.tree_feed import tree_events
 from perdure_actors.client.usage import Grouping, usage_by
 from perdure_actors.durations import Duration, seconds
 from perdure_actors.errors import NotDurable
+from perdure_actors.lowlevel import result_forms
 from perdure_actors.model.context import context_for, in_handler
 from perdure_actors.model.definitions import Registry
 from perdure_actors.model.options import DEFAULT_QUEUE
@@ -130,6 +132,7 @@ class App:
         )
         self.registry.after_delete.append(lambda: drop_moot_decisions(Reader.of(self.registry)))
         self.registry.before_rewind.append(approvals_to_ask_again)
+        result_forms.update(RESULT_FORMS)
         if not isinstance(middleware, list | tuple):
             raise ConfigError(
                 f"middleware is {middleware!r}. Give a list, like middleware=[Audit()]."

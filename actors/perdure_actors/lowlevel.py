@@ -3,6 +3,7 @@
 from perdure_actors.api.bundles import Bundling, bundled
 from perdure_actors.api.later_calls import StoredCall
 from perdure_actors.api.projects import ProjectWriter
+from perdure_actors.api.steps import RESULT_FORM, result_forms
 from perdure_actors.api.system_actors import (
     answer,
     answer_all,
@@ -12,6 +13,7 @@ from perdure_actors.api.system_actors import (
     tell,
 )
 from perdure_actors.api.tasks import Startable
+from perdure_actors.arguments.capture import Repeated
 from perdure_actors.arguments.copies import watched_copy
 from perdure_actors.client.erasure import Erasure
 from perdure_actors.client.reader import Reader
@@ -33,6 +35,7 @@ from perdure_streams.store.operations.projects import ProjectRecord
 from perdure_streams.vault import Vault
 
 __all__ = [
+    "RESULT_FORM",
     "UNTIL_AVAILABLE",
     "Act",
     "Bundling",
@@ -46,6 +49,7 @@ __all__ = [
     "Reader",
     "Registry",
     "Reminder",
+    "Repeated",
     "Startable",
     "StoredCall",
     "TrackedDict",
@@ -61,6 +65,7 @@ __all__ = [
     "in_handler",
     "noting_refusals",
     "prerequisite",
+    "result_forms",
     "run_in_place",
     "run_of",
     "seconds",

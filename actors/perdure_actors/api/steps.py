@@ -56,6 +56,9 @@ class StepInfo:
     def usage(self, input_tokens: int = 0, output_tokens: int = 0, cost: float = 0.0) -> None:
         """Add to what the run has spent. Outside a run there is nothing to add to."""
 
+    def note_request(self, describe: Callable[[], Mapping[str, object]]) -> None:
+        """For adapters: add to the transcript a request that the step makes, from any thread."""
+
     async def never_again(self, step: "Step[..., Any]") -> None:
         """The step is about to call this at_most_once one, so it must not be repeated."""
 
@@ -75,6 +78,10 @@ class StepInfo:
 
 #: The names of all the steps that this process has declared.
 declared_steps: set[str] = set()
+#: An adapter's record is a dict that names its form under this key. The form's function makes of
+#: it the `result` that `run.steps()` gives, in a process that need not have the adapter's code.
+RESULT_FORM = "perdure.form"
+result_forms: dict[str, Callable[[dict[str, Any]], Any]] = {}
 _by_name: "dict[str, WeakSet[Step[..., Any]]]" = {}
 running_step: ContextVar[StepInfo | None] = ContextVar("perdure.step", default=None)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from perdure_actors.api.steps import Step, steps_named
+from perdure_actors.api.steps import RESULT_FORM, Step, result_forms, steps_named
 from perdure_actors.arguments.transcript_reader import REMOVED, TranscriptReader
 from perdure_actors.model.messages import refusal
 from perdure_actors.model.origins import Origin
@@ -14,7 +14,7 @@ from perdure_actors.model.status import StepRecord, Usage, moment
 from perdure_actors.replay.journal import Journal
 from perdure_streams.codec.codec import codec_for
 from perdure_streams.codec.exceptions import load_exception
-from perdure_streams.codec.ext_types import Omitted
+from perdure_streams.codec.ext_types import Mark, Omitted
 from perdure_streams.codec.flatten import clone
 from perdure_streams.errors import PerdureError
 from perdure_streams.protocol import entries as kinds
@@ -146,7 +146,13 @@ def _outcome(vault: Vault, record: kinds.Step, step: Step[..., Any] | None, type
     if not record.ok:
         return load_exception(plain)
     load = partial(step.signature.result.load, what=step.what) if step else None
-    return _loaded(plain, load) if typed else plain
+    return _in_its_form(_loaded(plain, load) if typed else plain)
+
+
+def _in_its_form(result: Any) -> Any:
+    record: Any = result.get(Mark.VALUE, result) if type(result) is dict else None
+    form = record.get(RESULT_FORM) if type(record) is dict else None
+    return result_forms[form](record) if type(form) is str and form in result_forms else result
 
 
 def _loaded(plain: Any, load: Callable[[Any], Any] | None) -> Any:

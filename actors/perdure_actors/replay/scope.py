@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
+from perdure_actors.arguments.capture import LastList
 from perdure_actors.arguments.list_cache import ListCache
 from perdure_actors.arguments.signature import Signature
 from perdure_actors.model.definitions import Definition, Registry
@@ -36,6 +37,7 @@ class Scope:
         #: The values that steps get in place of those that the handler has set.
         self.for_steps: dict[ContextVar[Any], Any] = {}
         self.list_cache = ListCache()
+        self.last_lists: dict[str, LastList] = {}
         #: Reasons to look for a forgotten `await` at each call, which is slow: one for each step
         #: that is called and not yet awaited, and one if the handler's own source allows for it.
         self.maybe_forgotten = int(definition.has_dead_ends)

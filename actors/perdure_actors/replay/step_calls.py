@@ -56,7 +56,7 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
             call.excerpt, whole = excerpt(plain)
             call.arguments = None if whole else plain
         else:
-            _transcribe(call, step, plain, args, kwargs)
+            _transcribe(scope, call, step, plain, args, kwargs)
         call.payload = signature.copy(args, kwargs) if step.identity else signature.load(plain)
         if (branch := replay.journal.stand_in) is not None and _is_for(
             branch, call, replay.journal
@@ -91,11 +91,13 @@ def _is_for(branch: kinds.Branch, call: Call, journal: Journal) -> bool:
     return call.key == branch.key or (call.name == branch.step and call.key not in journal.voided)
 
 
-def _transcribe(call: Call, step: Step[..., Any], plain: Any, args: Any, kwargs: Any) -> None:
+def _transcribe(
+    scope: Scope, call: Call, step: Step[..., Any], plain: Any, args: Any, kwargs: Any
+) -> None:
     """For a call whose arguments are more, or less, than `plain`, which identifies it."""
     signature = step.signature
     if callable(step.transcript):
-        arguments = captured_from(step.transcript, args, kwargs)
+        arguments = captured_from(step.transcript, args, kwargs, scope.last_lists)
     elif step.transcript and step.identity is None:
         arguments = signature.with_defaults(plain, args, kwargs)
     else:
@@ -103,7 +105,7 @@ def _transcribe(call: Call, step: Step[..., Any], plain: Any, args: Any, kwargs:
     # People are shown the identity if there is one, since a divergence is about that.
     shown = plain if step.identity and step.transcript else arguments
     call.excerpt, whole = excerpt(shown)
-    call.arguments = None if whole and shown is arguments else arguments
+    call.arguments = None if whole and shown == arguments else arguments
 
 
 def _variant_of(scope: Scope, step: Step[..., Any]) -> list[Any]:

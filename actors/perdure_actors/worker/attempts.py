@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import (
     AbstractAsyncContextManager,
@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from perdure_actors.api.steps import Step, StepInfo, running_step
+from perdure_actors.arguments.capture import captured_from, with_requests
 from perdure_actors.durations import milliseconds
 from perdure_actors.errors import NotDurable
 from perdure_actors.model.hooks import RunInfo
@@ -56,8 +57,8 @@ class StepRunner(StepInfo):
     __slots__ = (
         "_absorbed", "_activation", "_attempts", "_began", "_entered", "_execution", "_in_thread",
         "_inner_threads", "_interrupted", "_lingering", "_once", "_once_steps", "_recorded",
-        "_reports", "_streamed", "_sure_for", "_task", "_variables", "args", "attempt", "call",
-        "fault", "kwargs", "result", "run", "started", "step", "stopped", "worker",
+        "_reports", "_requests", "_streamed", "_sure_for", "_task", "_variables", "args", "attempt",
+        "call", "fault", "kwargs", "result", "run", "started", "step", "stopped", "worker",
     )  # fmt: skip
 
     run: RunInfo
@@ -135,6 +136,11 @@ class StepRunner(StepInfo):
     def usage(self, input_tokens: int = 0, output_tokens: int = 0, cost: float = 0.0) -> None:
         self._report().usage(input_tokens, output_tokens, cost)
 
+    def note_request(self, describe: Callable[[], Mapping[str, object]]) -> None:
+        if self.step.transcript:
+            lists = self._execution.context.scope.last_lists
+            self._requests.append(captured_from(describe, (), {}, lists))
+
     def _report(self) -> StepOutput:
         if self._reports is None:
             self._reports = StepOutput(self._link)
@@ -182,6 +188,7 @@ class StepRunner(StepInfo):
     def _start(self, first: bool) -> asyncio.Task[None]:
         """Each attempt has a task of its own, and so sees no variable that an earlier one set."""
         self._entered = False
+        self._requests: list[dict[str, Any]] = []
         return self.worker.start_step(self.drive(first), self._variables.copy())
 
     async def drive(self, first: bool) -> None:
@@ -533,7 +540,7 @@ class StepRunner(StepInfo):
             payload = sealed_failure(vault, value)
         activation, call = self._activation, self.call
         if call.arguments is not None and retry_in is None:
-            self._link.transcribe(call.arguments)
+            self._link.transcribe(with_requests(call.arguments, self._requests))
         if self._reports is not None:
             self._reports.close(value if ok else None)
         # An outcome leaves as the attempt ends, which is at once unless a thread is still running.

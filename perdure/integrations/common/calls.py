@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from copy import copy
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any, TypedDict
@@ -14,7 +15,7 @@ from perdure.approvals.types import Denied
 from perdure.integrations.common.client_retries import without_client_retries
 from perdure.integrations.common.lending import lent as lent
 from perdure.integrations.common.mocking import Body as Body
-from perdure.integrations.common.mocking import Mockable
+from perdure.integrations.common.mocking import Described
 from perdure_actors.lowlevel import handler_context, in_handler
 from perdure_actors.public import ConfigError, NotDurable, Retry, Step, current_step
 from perdure_supervisor import Limit
@@ -27,6 +28,7 @@ class StepOptions(TypedDict, total=False):
     timeout: float | timedelta | None
     at_most_once: bool
     limit: Limit | None
+    transcript: bool
 
 
 def in_step() -> bool:
@@ -48,12 +50,14 @@ def checked(options: StepOptions | None, what: str) -> StepOptions:
     options = {} if options is None else options
     if not isinstance(options, dict) or not options.keys() <= known:
         raise ConfigError(f"{what} is {options!r}. Give a dict with any of: {', '.join(known)}.")
+    if not isinstance(given := options.get("transcript", True), bool):
+        raise ConfigError(f"{what} has transcript={given!r}. Give True or False.")
     _new_step(what, **options)
     return options
 
 
 async def recorded(name: str, call: dict[str, Any], body: Body, options: StepOptions) -> Any:
-    """Run `body` as a step that `call` identifies. Only its result is stored."""
+    """Run `body` as a step that `call` identifies. A `Described` body gives its transcript."""
     if "args" not in call and (options.get("limit") is not None or options.get("at_most_once")):
         body = _with_one_request(body, options.get("retry"))
     return await _step(name, "args" in call, **options)(call, body)
@@ -65,15 +69,29 @@ def declare(name: str, options: StepOptions) -> None:
 
 
 def _with_one_request(body: Body, retry: Retry | None) -> Body:
+    inner = body.body if isinstance(body, Described) else body
+
     async def run() -> Any:
         with without_client_retries(retry):
-            return await body()
+            return await inner()
 
-    return Mockable(run, body.arguments, body.mocked) if isinstance(body, Mockable) else run
+    if not isinstance(body, Described):
+        return run
+    own = copy(body)
+    own.body = run
+    return own
 
 
 async def _run(call: object, body: Body) -> Any:
     return await body()
+
+
+def _asked(call: dict[str, Any], body: Body) -> Mapping[str, Any]:
+    return body.asked() if isinstance(body, Described) else call
+
+
+async def _stand_in(result: Any, call: object, body: Body) -> Any:
+    return await body.stand_in(result) if isinstance(body, Described) else result
 
 
 def step_name(name: str) -> str:
@@ -82,6 +100,7 @@ def step_name(name: str) -> str:
 
 def _new_step(name: str, is_tool: bool = False, **options: Any) -> Step[[object, Body], Any]:
     effect = (lambda call, body: effect_of(call)) if is_tool else None
+    options |= {"transcript": options.get("transcript", True) and _asked, "stand_in": _stand_in}
     return Step(_run, step_name(name), identity=lambda call, body: call, effect=effect, **options)
 
 

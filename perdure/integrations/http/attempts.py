@@ -8,9 +8,9 @@ from functools import lru_cache, partial
 from time import time
 from typing import Any
 
+from perdure.integrations.common.credentials import Secrets, without_likely_keys
 from perdure.integrations.common.pricing import Meter
 from perdure.integrations.http import replies
-from perdure.integrations.http.credentials import Secrets, without_likely_keys
 from perdure.integrations.http.models import Reading, meter_for
 from perdure.integrations.http.replies import FAILED_BODY_BYTES, Reply, RequestFailed, RequestPutOff
 from perdure.integrations.http.requests import Outgoing

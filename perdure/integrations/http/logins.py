@@ -4,7 +4,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from perdure.integrations.http.credentials import is_session
+from perdure.integrations.common.credentials import is_session
 from perdure.integrations.http.requests import Outgoing
 from perdure_actors.public import NotDurable
 

@@ -10,8 +10,8 @@ from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import Any
 
+from perdure.integrations.common.credentials import Secrets
 from perdure.integrations.common.pricing import Meter, StreamUsage
-from perdure.integrations.http.credentials import Secrets
 from perdure.integrations.http.requests import Outgoing
 from perdure_actors.lowlevel import Reader
 from perdure_actors.public import ConfigError, current_step

@@ -8,12 +8,15 @@ from functools import partial
 from typing import Any
 
 from perdure.integrations.common.calls import StepOptions, checked, recorded
+from perdure.integrations.common.credentials import MASK
+from perdure.integrations.common.mocking import Described
+from perdure.integrations.common.results import HTTP
 from perdure.integrations.common.unadapted import http_recording
 from perdure.integrations.http import clients, replies
 from perdure.integrations.http.attempts import Sender, for_requests
-from perdure.integrations.http.credentials import MASK
 from perdure.integrations.http.replies import RequestFailed
 from perdure.integrations.http.requests import Outgoing
+from perdure.integrations.http.transcripts import given_reply, request_of
 from perdure_actors.lowlevel import (
     exception_chain,
     handler_context,
@@ -57,14 +60,17 @@ def record_http(
     limit: Limit | None = None,
     identity: Callable[[Any], object] | None = None,
     stream: bool = False,
+    transcript: bool = True,
 ) -> Iterator[None]:
     """In this block of a handler, each request of an async httpx or httpx2 client is a step.
 
     The first four options are those of `@step`. `identity` is a function of the request, which
     tells it from others in place of its address and body. With `stream`, the text of replies goes
-    to the run's events as it arrives. Outside a handler this does nothing.
+    to the run's events as it arrives. Without `transcript`, no request's body or query is stored.
+    Outside a handler this does nothing.
     """
     options = StepOptions(retry=retry, timeout=timeout, at_most_once=at_most_once, limit=limit)
+    options["transcript"] = transcript
     checked(options, "record_http")
     if identity is not None and not callable(identity):
         raise ConfigError(f"record_http has identity={identity!r}. Give a function of a request.")
@@ -167,8 +173,10 @@ class Recording:
             del self.refusals[key]
         if is_retry and key in self._unanswered:
             raise self._unanswered[key]
+        asked = partial(request_of, sender.outgoing, handler_context("record_http").vault)
+        body = Described(sender.attempt, HTTP, asked, given_reply)
         try:
-            return await recorded(STEP, identity, sender.attempt, self.options)
+            return await recorded(STEP, identity, body, self.options)
         except PerdureError as error:
             self.refusals[key] = error
             raise

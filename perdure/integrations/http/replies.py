@@ -7,7 +7,7 @@ from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
-from perdure.integrations.http.credentials import (
+from perdure.integrations.common.credentials import (
     MASK,
     Secrets,
     is_certain,

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qsl
 
-from perdure.integrations.http import credentials
-from perdure.integrations.http.credentials import MASK
+from perdure.integrations.common import credentials
+from perdure.integrations.common.credentials import MASK
 from perdure_actors.lowlevel import Vault, flatten
 
 #: The headers that say what is asked for. Others vary with the client's version, host or attempt.
@@ -30,6 +30,8 @@ class Outgoing:
         self.library, self.request = library, request
         #: The fields of a body that is a JSON object or a form.
         self.fields: dict[str, Any] = {}
+        #: The body, if it is JSON.
+        self.json: Any = None
         self._secret_fields: list[tuple[str, str]] = []
         self._body = self._read_body(request.headers.get("content-type", ""), request.content)
         self.credentials = credentials.carried(request, self._secret_fields)
@@ -39,7 +41,8 @@ class Outgoing:
         if boundary := _BOUNDARY(kind):
             return content.replace(boundary[1].encode(), b"")
         with suppress(ValueError, RecursionError):
-            if "json" in kind and isinstance(value := json.loads(content), dict):
+            self.json = json.loads(content) if "json" in kind else None
+            if isinstance(value := self.json, dict):
                 self.fields = value
                 return json.dumps(dict(self._public(value.items())), sort_keys=True).encode()
             if "x-www-form-urlencoded" in kind:

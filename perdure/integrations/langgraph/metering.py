@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -13,6 +14,7 @@ from langgraph.constants import TAG_NOSTREAM
 
 from perdure.integrations.common.pricing import Meter
 from perdure.integrations.langgraph.scope import IN_HANDLER, OPTIONS
+from perdure.integrations.langgraph.transcripts import request_of
 from perdure_actors.lowlevel import NonRetryable
 from perdure_actors.public import NotDurable, PerdureError, current_step
 
@@ -29,6 +31,7 @@ class Watcher(BaseCallbackHandler):
     def __init__(self, name: str, budget: str | None, tool: str | None) -> None:
         self._name, self._budget, self._tool = name, budget, tool
         self._meters: dict[UUID, Meter] = {}
+        self._step = current_step()
         self._context = copy_context()  # a thread of the node's own does not know its step
         #: A node or its middleware may catch any error, so the step raises this one again.
         self.fault: PerdureError | None = None
@@ -45,6 +48,10 @@ class Watcher(BaseCallbackHandler):
 
     def on_chat_model_start(self, serialized: Any, messages: Any, **more: Any) -> None:
         self.on_llm_start(serialized, messages, **more)
+        model, parameters = self._meters[more["run_id"]].model, more.get("invocation_params")
+        for each in messages if self._tool is None else ():  # a tool's transcript is its arguments
+            request = partial(request_of, model, each, parameters or {})
+            self._context.copy().run(self._step.note_request, request)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **more: Any) -> None:
         if (meter := self._meters.pop(run_id, None)) is not None:
@@ -73,10 +80,6 @@ class Watcher(BaseCallbackHandler):
 
 class Streamer(Watcher):
     """Also publishes the text. A model streams if a callback has the two `tap` methods."""
-
-    def __init__(self, name: str, budget: str | None, tool: str | None) -> None:
-        super().__init__(name, budget, tool)
-        self._step = current_step()
 
     def on_llm_new_token(self, token: Any, **more: Any) -> None:
         chunk = more.get("chunk")

@@ -36,6 +36,7 @@ from perdure.integrations.langgraph.scope import (
     next_place,
 )
 from perdure.integrations.langgraph.steps import Work, run_step
+from perdure.integrations.langgraph.transcripts import input_of
 from perdure.integrations.langgraph.values import outline
 from perdure_actors.lowlevel import in_handler, run_in_place
 from perdure_actors.public import ConfigError, PerdureError
@@ -232,6 +233,7 @@ class _Node(Runnable[Any, Any]):
             work.arguments = self._task.proc.trace_inputs(input)
         elif self.name == MODEL and isinstance(input, dict) and "messages" in input:
             work.arguments, work.from_mock = {"messages": input["messages"]}, _reply
+        work.asked = partial(input_of, work.arguments if self._is_call else input)
         return work
 
     async def _traced(self, input: Any, config: Any) -> Any:

@@ -7,6 +7,7 @@ to them is part of its record, and is done in the handler: live and on replay al
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from types import SimpleNamespace
@@ -20,8 +21,9 @@ from langgraph.pregel._call import get_runnable_for_task
 from langgraph.types import Interrupt
 
 from perdure.integrations.common.calls import StepOptions, lent, recorded
-from perdure.integrations.common.mocking import Body, Mockable
+from perdure.integrations.common.mocking import Body, Mockable, answering
 from perdure.integrations.common.pricing import cost_budget
+from perdure.integrations.common.results import GRAPH_NODE, GRAPH_TOOL, ending_in
 from perdure.integrations.langgraph import callbacks, changes
 from perdure.integrations.langgraph.interrupts import Unfit, with_answers
 from perdure.integrations.langgraph.metering import NotInHandler, Streamer, Watcher, watcher
@@ -63,18 +65,29 @@ class Work:
     streams: bool = True
     #: Whether the graph may read `state` itself again, and not only its parts.
     shares_state: bool = False
+    #: Its transcript, if that is not `arguments`. The requests to chat models are added as it runs.
+    asked: Callable[[], dict[str, Any]] | None = None
 
 
 async def run_step(visit: Visit, work: Work, config: Any) -> Any:
     async def mocked(answer: Body) -> Any:
         return dump({"value": work.from_mock(await answer())})
 
+    async def given(result: Any) -> Any:
+        if (ending := ending_in(result)) is not None:
+            return ending
+        with suppress(KeyError, TypeError):  # a "$" of the caller's own
+            result = load(result)
+        return await mocked(answering(result))
+
     async def body() -> Any:
         # In a task, so that the context variables that it sets are its own.
         return dump(await asyncio.create_task(_Attempt(visit, work, config).outcome()))
 
+    form = GRAPH_NODE if work.tool is None else GRAPH_TOOL
+    mockable = Mockable(body, form, work.arguments, mocked, work.asked, given)
     try:
-        record = await _recorded(visit, work, Mockable(body, work.arguments, mocked))
+        record = await _recorded(visit, work, mockable)
     except Exception as error:
         callbacks.deliver(load(vars(error).pop(_OUTPUT, None) or []), config)
         raise

@@ -132,7 +132,8 @@ async def _call(plain: Any, node: Any, request: Any, kind: str, config: Any) -> 
         return [call["id"], await _plain_execute(bare, own, kind, config)]
 
     def from_mock(value: Any) -> Any:
-        return [call["id"], _format_output(value, None, call["id"], name, "success")]
+        made_as = value.tool_call_id if isinstance(value, ToolMessage) else call["id"]
+        return [made_as, _format_output(value, None, call["id"], name, "success")]
 
     given = (tool.metadata or {}).get(OPTIONS)
     options = own_options(given, invocation.settings.tool_step, f"the tool {name}")

@@ -16,6 +16,7 @@ from pydantic_core import to_jsonable_python
 from perdure.integrations.common.calls import recorded
 from perdure.integrations.common.lending import lent
 from perdure.integrations.common.mocking import Body, Mockable
+from perdure.integrations.common.results import OPENAI_TOOL
 from perdure.integrations.openai_agents import results
 from perdure.integrations.openai_agents.scope import OPTIONS, active
 from perdure_actors.lowlevel import in_handler
@@ -98,7 +99,7 @@ async def _step(tool: Any, name: str, call_id: str, arguments: Any, make: Body) 
         return await make()
     text = json.dumps(to_jsonable_python(arguments, exclude_none=True), sort_keys=True)
     call = scope.call(name, call_id, text)
-    body = Mockable(partial(dumped, make), call.shown, dumped)
+    body = Mockable(partial(dumped, make), OPENAI_TOOL, call.shown, dumped)
     with scope.guarded():
         if call.lacks_approval() and (refusal := await call.ask(scope.approver)) is not None:
             return refusal

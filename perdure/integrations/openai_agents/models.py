@@ -4,9 +4,18 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from agents import Model, ModelBehaviorError, ModelProvider, ModelResponse, ModelSettings, Usage
+from agents import (
+    ItemHelpers,
+    Model,
+    ModelBehaviorError,
+    ModelProvider,
+    ModelResponse,
+    ModelSettings,
+    Usage,
+)
 from agents.models._retry_runtime import (
     provider_managed_retries_disabled,
     websocket_pre_event_retries_disabled,
@@ -17,10 +26,12 @@ from perdure.integrations.common.calls import in_step, recorded
 from perdure.integrations.common.client_retries import client_retries_are_off
 from perdure.integrations.common.mocking import Body, Mockable
 from perdure.integrations.common.pricing import Meter, NoPrice
+from perdure.integrations.common.results import OPENAI_MODEL
 from perdure.integrations.openai_agents import responses
 from perdure.integrations.openai_agents.calls import MODEL_STEP, answer_identity
 from perdure.integrations.openai_agents.scope import Scope, active
 from perdure.integrations.openai_agents.tools import open_calls
+from perdure.integrations.openai_agents.transcripts import request_of
 from perdure_actors.lowlevel import in_handler
 from perdure_actors.public import current_step
 
@@ -109,8 +120,18 @@ class _Request:
             self._charge(response.usage)
             return responses.dump_response(response)
 
+        async def given(result: Any) -> dict[str, Any]:
+            unused = replace(responses.mocked_response(result), usage=Usage(requests=1))
+            if self._scope.stream:
+                current_step().stream("".join(map(_text_of, unused.output)))
+            return responses.dump_response(unused)
+
+        def asked() -> dict[str, Any]:
+            describe = partial(request_of, self._meter.model)
+            return self._call(describe, self._settings)  # type: ignore[no-any-return]
+
         self._scope.check()
-        mockable = Mockable(body, {"input": self._input}, mocked)
+        mockable = Mockable(body, OPENAI_MODEL, {"input": self._input}, mocked, asked, given)
         identity = await _question(self._input)
         # An inner agent's error would become text for the outer model.
         with self._scope.guarded(NoPrice):
@@ -180,6 +201,10 @@ class _Request:
         }
         asked = (self._settings.extra_args or {}).get("service_tier")
         self._meter.charge(counts, tier=getattr(final, "service_tier", None) or asked)
+
+
+def _text_of(item: Any) -> str:
+    return ItemHelpers.extract_last_text(item) or ""
 
 
 @contextmanager

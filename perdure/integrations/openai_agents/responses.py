@@ -17,9 +17,10 @@ from openai._models import construct_type
 from openai.types.responses import Response, ResponseOutputMessage, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from perdure.integrations.common import deltas
+
 _USAGE = TypeAdapter(Usage)
 _KEPT = ("response_id", "request_id", "raw_usage", "checkpoint_reason", "end_turn")
-_ENDS = ("response.completed", "response.incomplete", "response.failed")
 
 
 def dump_response(response: ModelResponse) -> dict[str, Any]:
@@ -33,9 +34,9 @@ def dump_events(events: Sequence[Any]) -> dict[str, Any]:
     kept = []
     for event in map(_json, events):
         if isinstance(event.get("response"), dict):  # it holds the instructions and all the tools
-            event["response"] = _shrunk(event["response"], "response", last)
+            event["response"] = deltas.shrunk(event["response"], "response", last)
         kind = event.pop("type")
-        kept.append([kind, *_shrunk(event, kind, last)])
+        kept.append([kind, *deltas.shrunk(event, kind, last)])
     return {"events": kept, **details}
 
 
@@ -50,10 +51,10 @@ def load_response(record: dict[str, Any]) -> ModelResponse:
 
 
 def load_events(record: dict[str, Any]) -> list[Any]:
-    plain = _expanded(record["events"]) if "events" in record else _as_stream(record)
+    plain = deltas.expanded(record["events"]) if "events" in record else _as_stream(record)
     kind = cast(Any, ResponseStreamEvent)
     events: list[Any] = [construct_type(type_=kind, value=event) for event in plain]
-    at = max(at for at, event in enumerate(events) if event.type in _ENDS)
+    at = max(at for at, event in enumerate(events) if event.type in deltas.ENDS)
     # The SDK hangs these on the last event, outside its JSON.
     response, usage = events[at].response, _USAGE.validate_python(record["usage"])
     object.__setattr__(response, "_request_id", record.get("request_id"))
@@ -92,7 +93,7 @@ def final_response(events: Sequence[Any]) -> ModelResponse:
 
 
 def last_event(events: Sequence[Any]) -> Any:
-    return next((event for event in reversed(events) if event.type in _ENDS), None)
+    return next((event for event in reversed(events) if event.type in deltas.ENDS), None)
 
 
 def usage_of(response: Response) -> Usage:
@@ -110,14 +111,21 @@ def load_usage(stored: Any) -> Usage:
 
 
 def mocked_response(answer: Any) -> ModelResponse:
-    """A mock of the model gives text, a list of output items, or a whole response."""
+    """A mock of the model, or a fork, gives text, a list of output items, or a whole response."""
     if isinstance(answer, ModelResponse):
         return answer
     if isinstance(answer, str):
         content = [{"type": "output_text", "text": answer, "annotations": []}]
         fields = {"id": "mock", "type": "message", "role": "assistant", "status": "completed"}
         answer = [ResponseOutputMessage.model_validate({**fields, "content": content})]
-    return ModelResponse(output=answer, usage=Usage(requests=1), response_id=None)
+    if not isinstance(answer, list | tuple):
+        raise TypeError(
+            f"A model's answer cannot be a {type(answer).__name__}. Give a str, a list of output "
+            "items or a ModelResponse."
+        )
+    items = [item if isinstance(item, dict) else _json(item) for item in answer]
+    output = Response.construct(output=items).output
+    return ModelResponse(output=output, usage=Usage(requests=1), response_id=None)
 
 
 def _details(response: ModelResponse) -> dict[str, Any]:
@@ -128,28 +136,6 @@ def _details(response: ModelResponse) -> dict[str, Any]:
 
 def _json(value: Any) -> dict[str, Any]:
     return dict(value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False))
-
-
-def _shrunk(fields: dict[str, Any], kind: str, last: dict[str, dict[str, Any]]) -> list[Any]:
-    """The fields that differ from the last of this kind, and the names of those that are gone."""
-    before, last[kind] = last.get(kind, {}), fields
-    changed = {name: v for name, v in fields.items() if name not in before or before[name] != v}
-    return [changed, *(name for name in before if name not in fields)]
-
-
-def _grown(shrunk: list[Any], kind: str, last: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    changed, *gone = shrunk
-    last[kind] = {name: v for name, v in last.get(kind, {}).items() if name not in gone} | changed
-    return dict(last[kind])
-
-
-def _expanded(kept: list[list[Any]]) -> Iterator[dict[str, Any]]:
-    last: dict[str, dict[str, Any]] = {}
-    for kind, *shrunk in kept:
-        event = _grown(shrunk, kind, last)
-        if isinstance(event.get("response"), list):
-            event["response"] = _grown(event["response"], "response", last)
-        yield {"type": kind, **event}
 
 
 def _as_stream(record: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -23,6 +23,7 @@ from agents.usage import _usage_delta
 
 from perdure.integrations.common.calls import StepOptions, checked, lent, recorded
 from perdure.integrations.common.mocking import Body, Mockable
+from perdure.integrations.common.results import OPENAI_TOOL
 from perdure.integrations.common.retired import Retired
 from perdure.integrations.common.tool_calls import NOT_MADE
 from perdure.integrations.openai_agents import responses, results
@@ -107,7 +108,7 @@ def _wrapper(tool: Any, invoke: Callable[[Any, str], Any]) -> Any:
             with entered(replace(scope, stream=False, begun={})):
                 return await bare(ctx, arguments)
         options = getattr(tool, OPTIONS, scope.tool_step)
-        run = Mockable(partial(body, ctx, arguments), call.shown, mocked)
+        run = Mockable(partial(body, ctx, arguments), OPENAI_TOOL, call.shown, mocked)
         record = await recorded(call.step, call.identity, run, options)
         if "usage" in record:
             ctx.usage.add(responses.load_usage(record["usage"]))

@@ -10,6 +10,7 @@ from pydantic_ai import (
     ApprovalRequired,
     ModelResponse,
     ModelRetry,
+    RequestUsage,
     RunContext,
     RunUsage,
     TextPart,
@@ -23,7 +24,8 @@ from pydantic_ai.exceptions import ToolFailed, _CategorizedHTTPError
 from perdure.integrations.common import changes
 from perdure.integrations.common.calls import StepOptions, checked, recorded
 from perdure.integrations.common.lending import Loan
-from perdure.integrations.common.mocking import Body, Mockable
+from perdure.integrations.common.mocking import Body, Mockable, answering
+from perdure.integrations.common.results import PYDANTIC_MODEL, PYDANTIC_TOOL, ending_in
 from perdure.integrations.common.tool_calls import NOT_MADE, step_position
 from perdure.integrations.pydantic_ai import results
 from perdure.integrations.pydantic_ai.approvals import ask_about, shown
@@ -35,6 +37,7 @@ from perdure.integrations.pydantic_ai.calls import (
     question,
     tool_step_name,
 )
+from perdure.integrations.pydantic_ai.transcripts import request_of
 from perdure.integrations.pydantic_ai.usage import charge, charge_failure, tallied
 from perdure_actors.public import current_step
 
@@ -87,14 +90,21 @@ class Backend(durable.JournalCallableOperationBackend[StepOptions]):
         call: dict[str, Any] = {"turn": ctx.run_step} if ctx else {}
         if isinstance(operation_id, durable.ModelRequestId):
             name, call = model_step_name(self._agent), call | _question(params.messages)
-            mocked = partial(metered.mocked_model, operation_id.streaming)
-            body = Mockable(body, {"messages": params.messages}, mocked)
+            body = Mockable(
+                body,
+                PYDANTIC_MODEL,
+                {"messages": params.messages},
+                partial(metered.mocked_model, operation_id.streaming),
+                partial(request_of, params),
+                partial(metered.given_response, operation_id.streaming),
+            )
         elif ctx:
             call |= _tool_call(ctx)
         asked_for = find_call(ctx, ctx.tool_call_id) if "args" in call else None
         if isinstance(operation_id, durable.ToolsetCallToolId):
             name = tool_step_name(self._agent, params.name)
-            body = Mockable(body, params.tool_args, metered.mocked_tool)
+            args, mocked, given = params.tool_args, metered.mocked_tool, metered.given_result
+            body = Mockable(body, PYDANTIC_TOOL, args, mocked, given=given)
             if asked_for is not None:
                 asked_for.step = name  # only now is it known for a renamed MCP or dynamic tool
                 await admit(ctx, asked_for)
@@ -185,6 +195,19 @@ def _keep_changes(error: Exception, loan: Loan) -> None:
         vars(error)[_CHANGES] = changed
 
 
+def _response(answer: Any) -> ModelResponse:
+    if isinstance(answer, str):
+        return ModelResponse([TextPart(answer)])
+    if isinstance(answer, dict) and "parts" in answer:
+        answer = JSON_CODEC.load(ModelResponse, answer)
+    if not isinstance(answer, ModelResponse):
+        raise TypeError(
+            f"A model's answer cannot be a {type(answer).__name__}. Give a str or a ModelResponse, "
+            'or the dict of one, with its "parts".'
+        )
+    return answer
+
+
 class _Outcome(NamedTuple):
     value: Any
     usage: RunUsage
@@ -229,15 +252,23 @@ class _Metered:
     async def mocked_tool(self, answer: Body) -> object:
         return self.dump(_Outcome(await record_tool_call_result(answer()), RunUsage()))
 
+    async def given_result(self, result: Any) -> object:
+        if (ending := ending_in(result)) is not None:
+            return {"value": self.codec.dump(self.codec.load(ending))}
+        return await self.mocked_tool(answering(result))
+
     async def mocked_model(self, streaming: bool, answer: Body) -> object:
-        response = await answer()
-        if not isinstance(response, str | ModelResponse):
-            raise TypeError(f"A model's mock gave {response!r}. Return a str or a ModelResponse.")
-        if isinstance(response, str):
-            response = ModelResponse([TextPart(response)])
+        charge(response := _response(await answer()))
+        return self._answered(streaming, response)
+
+    async def given_response(self, streaming: bool, result: Any) -> object:
+        """No request is made, so nothing is used."""
+        unused = replace(_response(result), usage=RequestUsage(), failed_attempts=None)
+        return self._answered(streaming, unused)
+
+    def _answered(self, streaming: bool, response: ModelResponse) -> object:
         if streaming and response.text:
             current_step().stream(response.text)
-        charge(response)
         return self.dump(_Outcome(response, RunUsage()))
 
     def dump(self, outcome: _Outcome) -> object:

@@ -7,7 +7,7 @@ import httpx
 import httpx2
 import pytest
 
-from perdure import App, NotDurable, Retry, record_http, testing, wait_signal
+from perdure import App, NotDurable, Omitted, Retry, record_http, testing, wait_signal
 from perdure.lowlevel import exception_chain
 from tests.integrations.http import programs as p
 from tests.integrations.http.programs import KEY
@@ -178,3 +178,43 @@ async def test_a_key_under_an_unknown_name_is_kept_out_of_errors():
     assert raised.value.response.text == "[secret] is wrong"
     assert raised.value.request.url.path == "/[secret]/me"
     assert not any(key in f"{error} {vars(error)}" for error in exception_chain(raised.value))
+
+
+async def test_a_transcript_has_the_body_without_its_credentials(app, server, endpoint):
+    hidden = [f"hidden-{word}-value" for word in ("mcp", "gate", "list", "link", "pin", "form")]
+    schema = {"type": "object", "properties": {"user": {"type": "string"}}}
+    body = {
+        "messages": [{"role": "user", "content": f"My key is {KEY}, my cookie {COOKIE}."}],
+        "tools": [
+            {"authorization": hidden[0], "headers": {"x-gate": hidden[1]}},
+            {"parameters": schema},
+        ],
+        "credentials": [hidden[2]],
+        "callback": f"https://example.com/done?token={hidden[3]}",
+        "account": {"login": {"passphrase": hidden[4]}},
+        "max_tokens": 5,
+    }
+
+    @app.task
+    async def job() -> int:
+        headers = {"x-unusual": KEY, "cookie": f"theme={COOKIE}"}
+        async with httpx.AsyncClient(base_url=endpoint.url, headers=headers) as client:
+            with record_http():
+                await client.post("/page", data={"word": hidden[5]})
+                reply = await client.post(f"/page?n=2&api_key={PASSWORD}", json=body)
+                return reply.status_code
+
+    async with app.worker():
+        await (run := await job.spawn()).result()
+        assert await readable(server, app, KEY, COOKIE, PASSWORD, *hidden) == []
+        form, asked = await run.steps()
+        fork = await run.fork(at=asked.seq, result={"status": 202, "body": {"ok": True}})
+        assert await fork.result() == 202
+        assert (await fork.steps())[1].result["body"] == {"ok": True}
+        assert await (await run.fork(at=asked.seq, result=asked.result)).result() == 200
+    assert isinstance(form.arguments["body"], Omitted)
+    assert asked.arguments["method"] == "POST"
+    assert asked.arguments["url"] == f"{endpoint.url}/page?n=2&api_key=[secret]"
+    kept = asked.arguments["body"]
+    assert kept["messages"][0]["content"] == "My key is [secret], my cookie [secret]."
+    assert kept["tools"][1] == {"parameters": schema} and kept["max_tokens"] == 5
