@@ -100,6 +100,7 @@ async def why_unmovable(dry_run: DryRun) -> str | None:
         )
     if outcome.added:
         return f"It would call {', '.join(outcome.added)} at a point that it has already passed."
+    if outcome.divergence is None:
+        return None
     # The advice to resume is for a run that has parked, which this one has not.
-    lines = (outcome.divergence or "").splitlines()
-    return vault.sanitizer.text("\n".join(x for x in lines if fixes.KEEP_OR_RERUN not in x)) or None
+    return vault.sanitizer.text(outcome.divergence.partition(fixes.RESTORE)[0].rstrip())

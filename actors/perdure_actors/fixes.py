@@ -6,6 +6,7 @@ messages keep the old words, and are shown with the call.
 
 START_OVER = "Use resume(fresh=True) to start it over"
 KEEP_OR_RERUN = 'resume with on_divergence="keep" to accept the record or "rerun" to'
+RESTORE = f"Restore the code, or {KEEP_OR_RERUN} make the call anew."
 FIND_STEP = "from run.steps() or `perdure show`"
 FORK_ID = "Give id=."
 FORCE_MOVE = "move it with force=True"

@@ -8,8 +8,6 @@ from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.vault import Vault
 
-_RESTORE = f"Restore the code, or {fixes.KEEP_OR_RERUN} make the call anew."
-
 
 def divergence(vault: Vault, call: Call, record: Entry, earlier: bool = False) -> str:
     """`earlier` says that the record is of an at-most-once call from before a fresh start."""
@@ -33,7 +31,7 @@ def divergence(vault: Vault, call: Call, record: Entry, earlier: bool = False) -
             f"differs.{sides}If they are the same act, resume with "
             'on_divergence="keep" to give this call that outcome. If not, use "rerun" to make it.'
         )
-    advice = [_RESTORE]
+    advice = [fixes.RESTORE]
     if call.step is not None and call.step.at_most_once:
         advice.append("The step is at_most_once: making it anew may repeat its effect.")
     advice.append(_likely_cause(call, record, version_mismatch))
@@ -43,7 +41,7 @@ def divergence(vault: Vault, call: Call, record: Entry, earlier: bool = False) -
 def changed_default(record: Entry, name: str) -> str:
     return (
         f"The run passed {record.name} a value for {name} that was then its default (event "
-        f"{record.seq}), and the call now has another. {_RESTORE}"
+        f"{record.seq}), and the call now has another. {fixes.RESTORE}"
     )
 
 

@@ -104,6 +104,22 @@ async def test_code_that_changed_under_the_same_version_is_harm(release, deploy,
     assert found.code == 1 and "would park" in found.out
 
 
+async def test_a_changed_default_or_a_missing_task_keeps_a_run_from_moving(
+    release, deploy, perdure
+):
+    source = APP.format("v1").replace("prompt: str", 'prompt: str = "same"')
+    release("v1")
+    old = deploy(source)
+    async with old.app.worker():
+        await waiting(old, "one", False)
+    release("v2")
+    for edit in (('= "same"', '= "other"'), ("def job", "def renamed")):
+        deploy(source.replace('"v1" if changes else "same"', "").replace(*edit))
+        found = (await perdure("check", "--json")).json
+        assert [each["verdict"] for each in found["pinned"]["v1"]] == ["cannot move"]
+        assert (await perdure("move", "one")).code == 1
+
+
 @pytest.mark.slow
 async def test_a_pinned_run_outlasts_a_deploy_and_the_death_of_its_worker(release, fleet):
     old = release("v1")
