@@ -94,8 +94,8 @@ class Stage:
             async with self.open_client() as client, AsyncExitStack() as stack:
                 worker = KitWorker(client, self.server, self._replay)
                 worker.stand_ins = self.steps
+                self.worker = worker  # first, since steps may run before it has finished starting
                 await stack.enter_async_context(worker.running())
-                self.worker = worker
                 for hook in self.app.worker_hooks:
                     await stack.enter_async_context(hook(worker))
                 worker.started = True
