@@ -125,9 +125,10 @@ class Worker:
                 await stack.enter_async_context(resource.opened(self.client))
             stack.push_async_callback(self._leave, heartbeat)
             await heartbeat.start()
-            await store.listen("work")
+            # Before it hears of any work, it must know whether new runs are for a newer version.
             if self.registry.version is not None:
                 await stack.enter_async_context(following_versions(self, self.poller))
+            await store.listen("work")
             self.client.project_settings.follow()
             # Not a task group, which would wrap the exceptions of the user's block.
             for service in (self.poller.run, reaper.run):

@@ -16,6 +16,7 @@ from perdure import (
     wait_signal,
 )
 from perdure_actors.client.stuck import why_stuck
+from perdure_streams.store.operations import versions
 from tests.actors.runs import outcome, until
 from tests.support.processes import until as eventually
 
@@ -184,3 +185,32 @@ async def test_pinning_needs_a_version(app, monkeypatch):
             App("a", version=bad)
     monkeypatch.setenv("PERDURE_VERSION", "1.2.3+abc")
     assert App("a").registry.version == "1.2.3+abc"
+
+
+async def test_an_old_worker_that_is_starting_takes_no_new_run(app, hasty, monkeypatch):
+    old, new = deploy(app, "v1"), deploy(app, "v2")
+    begun, finish, runs = asyncio.Event(), asyncio.Event(), []
+
+    @step
+    async def hold() -> None:
+        begun.set()
+        await finish.wait()
+
+    @new.task
+    async def busy() -> None:
+        await hold()
+
+    async def slow_to_list(store, version):
+        runs.append(await new.child.spawn())
+        for _ in range(20):
+            await store.request(0, "versions")
+
+    async with old.worker():
+        pass
+    async with new.worker(concurrency=1):
+        await busy.spawn()
+        await begun.wait()
+        monkeypatch.setattr(versions, "list_version", slow_to_list)
+        async with old.worker():
+            finish.set()
+            assert await outcome(runs[0]) == "v2"
