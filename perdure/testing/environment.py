@@ -171,7 +171,7 @@ async def env(
     stage = Stage(app, clock, partitions, replay, seconds(patience, "patience"))
     with stage.in_place_of_the_server(), ExitStack() as patches:
         patches.enter_context(Overrides().installed(app.registry))
-        patches.enter_context(patch.object(app.registry, "version", app.registry.version or "test"))
+        patches.callback(setattr, app.registry, "version", app.registry.version)  # see Stage
         async with app:
             skipper = Skipper(stage, app.client, skip_time)
             environment = Env(stage, skipper, patches)

@@ -90,6 +90,8 @@ class Stage:
         return self.worker
 
     async def _serve(self) -> None:
+        if self.app.registry.lacks_version:
+            self.app.registry.version = "test"
         while True:
             async with self.open_client() as client, AsyncExitStack() as stack:
                 worker = KitWorker(client, self.server, self._replay)
