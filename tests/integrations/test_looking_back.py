@@ -153,7 +153,7 @@ async def test_a_request_is_whole_and_has_no_credential(app, server, model, kit)
         untyped = await step_records(app.client.store, run.id, typed=False)
     assert KEY in str(model.requests[0].body)
     asked = last.arguments
-    assert asked["model"].endswith("gpt-4o") and asked["instructions"] == "Be brief."
+    assert asked["model"] == "gpt-4o" and asked["instructions"] == "Be brief."
     assert asked["settings"]["temperature"] == 0.25
     [offered] = asked["tools"]
     assert offered["name"] == "double" and list(offered["parameters"]["properties"]) == ["n"]

@@ -5,7 +5,8 @@ import anyio
 import pytest
 from pydantic import Field
 from pydantic_ai import Agent, FunctionToolset, ModelMessage, RunContext
-from pydantic_ai.capabilities import Hooks
+from pydantic_ai.capabilities import Hooks, ResolveModelId
+from pydantic_ai.models import infer_model
 from pydantic_ai.models.test import TestModel as Scripted
 from pydantic_ai.toolsets import DynamicToolset
 
@@ -169,3 +170,27 @@ async def test_an_agent_without_the_capability_does_not_reach_its_provider(app, 
         await phase(run := await ask.spawn(), "failed")
         assert "NotDurable" in (await run.status()).error
     assert model.requests == []
+
+
+@pytest.mark.parametrize("by_deps", [False, True])
+async def test_a_model_that_is_given_by_name_is_made_once(app, model, by_deps):
+    used = []
+
+    class Noting(Durability):
+        async def _unit_request_settings(self, ctx, model):
+            used.append(model)
+            return await super()._unit_request_settings(ctx, model)
+
+    resolver = ResolveModelId(lambda ctx, name: infer_model(f"openai-chat:{ctx.deps}"))
+    capabilities = [Noting(), resolver] if by_deps else [Noting()]
+    agent = Agent("openai-chat:gpt-4o", capabilities=capabilities)
+    model.script = lambda request: request.body["model"]
+
+    @app.task
+    async def ask(name: str) -> str:
+        return (await agent.run("go", deps=name)).output
+
+    async with app.worker():
+        answers = [await ask("one"), await ask("two")]
+    assert answers == (["one", "two"] if by_deps else ["gpt-4o"] * 2)
+    assert (used[0] is used[1]) != by_deps

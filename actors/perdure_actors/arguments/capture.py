@@ -40,6 +40,8 @@ class LastList:
         items = list(given.items)
         same = 0 if self._watch.touched() else _same_start(items, self._items)
         new = items[same:]
+        if not new and same == len(self._plain):
+            return self._plain
         self._plain = self._plain[:same] + [captured(given.describe(item)) for item in new]
         self._items[same:] = new
         # The watch keeps the items that have been dropped, until they outnumber the others.
@@ -86,6 +88,8 @@ class _Lenient(TypedFlattener):
 
 
 _LENIENT = _Lenient()
+# These need no check of their size. The items of a `Repeated` get one each.
+_SHALLOW = SAFE | {Repeated}
 
 
 def captured(value: Any, dump: Callable[[Any], Any] | None = None) -> Any:
@@ -109,7 +113,7 @@ def captured_from(
     flatten = _Lenient(lists).flatten
     try:
         return {
-            str(name): value if type(value) in SAFE else captured(value, flatten)
+            str(name): flatten(value) if type(value) in _SHALLOW else captured(value, flatten)
             for name, value in describe(*args, **kwargs).items()
         }
     except Exception as error:

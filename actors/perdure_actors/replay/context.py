@@ -23,7 +23,7 @@ from perdure_actors.replay.sandbox.randomness import reseed_sequences
 from perdure_actors.replay.scope import Scope
 from perdure_actors.replay.step_calls import call_step, effect_digest
 from perdure_actors.replay.taking import Inbox
-from perdure_streams.codec.codec import Codec, codec_for
+from perdure_streams.codec.codec import Codec, codec_for, flatten
 from perdure_streams.codec.exceptions import error_line
 from perdure_streams.errors import Unreadable
 from perdure_streams.protocol import entries as kinds
@@ -274,7 +274,8 @@ class RunContext:
     def position_of_step(self, step: str, identity: Any) -> int | None:
         if (matcher := self.replay.matcher) is None or step not in matcher.unclaimed:
             return None
-        record = matcher.next_record(step, self.vault.digest([step, identity]).hex())
+        plain = flatten(identity, f"the call of {step}")
+        record = matcher.next_record(step, self.vault.digest([step, plain]).hex())
         return record.seq if record else None
 
     async def caught_up(self) -> None:

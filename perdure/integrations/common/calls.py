@@ -94,6 +94,7 @@ async def _stand_in(result: Any, call: object, body: Body) -> Any:
     return await body.stand_in(result) if isinstance(body, Described) else result
 
 
+@lru_cache(maxsize=4096)
 def step_name(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name)[:200]
 

@@ -133,7 +133,7 @@ def context() -> HandlerContext:
 
 
 def step_position(step: str, identity: object) -> int | None:
-    return context().position_of_step(step_name(step), flatten(identity, f"the call of {step}"))
+    return context().position_of_step(step_name(step), identity)
 
 
 def earliest(positions: Iterable[int | None]) -> int | None:

@@ -4,6 +4,7 @@ pydantic-ai refuses them for engines whose steps run in another process. A step 
 handler's process, and can be given any object.
 """
 
+import asyncio
 import copy
 import itertools
 from typing import Any
@@ -12,6 +13,7 @@ from weakref import WeakValueDictionary
 import wrapt
 from pydantic_ai import Agent, RunContext, UserError
 from pydantic_ai import durable_exec as durable
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.durable_exec._toolset import DurableToolsetBase
 from pydantic_ai.durable_exec._utils import DurableModel
 from pydantic_ai.models import Model
@@ -34,15 +36,19 @@ from perdure.integrations.common.tool_calls import context
 from perdure_actors.lowlevel import in_handler
 
 _Toolset = AbstractToolset[Any]
+_MOST_NAMED = 64
 
 
 class InProcessCapability(durable.BaseDurabilityCapability[AgentDepsT]):
     """Takes the place of the base class's registers of models and toolsets."""
 
     _met: WeakValueDictionary[str, Model]
+    #: The models that steps have made from names, and the event loop that their clients belong to.
+    _named: tuple[object, dict[str, Model]] = (None, {})
+    _last_bound: tuple[object, object, Any] = (None, None, None)
 
     def _bind_models(self, agent: Any) -> None:
-        self._met = WeakValueDictionary()
+        self._met, self._named = WeakValueDictionary(), (None, {})
         if agent.model is None:
             self._default_model_id, self._models_by_id = None, dict(self._extra_models)
         else:
@@ -65,7 +71,26 @@ class InProcessCapability(durable.BaseDurabilityCapability[AgentDepsT]):
     async def _resolve_model_for_request(self, model_id: str | None, run_context: Any) -> Model:
         if (model := self._met.get(model_id or "")) is not None:
             return model
-        return await super()._resolve_model_for_request(model_id, run_context)
+        is_name = model_id not in self._registered_models
+        if not model_id or not is_name or in_handler() or not _resolves_alone(self, run_context):
+            return await super()._resolve_model_for_request(model_id, run_context)
+        # pydantic-ai would make a client, and so a connection, for each request.
+        loop, named = self._named
+        if loop is not asyncio.get_running_loop() or len(named) > _MOST_NAMED:
+            _, named = self._named = asyncio.get_running_loop(), {}
+        if (model := named.get(model_id)) is None:
+            model = await super()._resolve_model_for_request(model_id, run_context)
+            named[model_id] = self._met[_key(model)] = model
+        return model
+
+    def _bind_model_operations(self, backend: Any, *, model_id: str | None, model_name: str) -> Any:
+        """pydantic-ai asks for them anew at each request."""
+        owner, key, operations = self._last_bound
+        if owner is not self or key != (model_id, model_name):
+            bind = super()._bind_model_operations
+            operations = bind(backend, model_id=model_id, model_name=model_name)
+            self._last_bound = self, (model_id, model_name), operations
+        return operations
 
     def _wrap_and_register_leaf(self, ts: _Toolset) -> _Toolset:
         if ts._explicit_id is None:
@@ -116,6 +141,14 @@ class InProcessCapability(durable.BaseDurabilityCapability[AgentDepsT]):
         if tool is not None and not isinstance(tool, FunctionToolsetTool):
             return self._durable_opts_out(tool)  # a toolset's `call_tool` is always async
         return super()._runs_outside_durable_unit(tool, tool_name)
+
+
+def _resolves_alone(own: AbstractCapability[Any], ctx: RunContext[Any]) -> bool:
+    """Whether no other capability has a say in what a name means, which may depend on `deps`."""
+    found: list[AbstractCapability[Any]] = []
+    if ctx.root_capability is not None:
+        ctx.root_capability.apply(found.append)
+    return not any(each.has_resolve_model_id for each in found if each is not own)
 
 
 def _assembled(get: Any, agent: Any, args: Any, kwargs: Any) -> Any:

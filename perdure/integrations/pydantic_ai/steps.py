@@ -17,6 +17,7 @@ from pydantic_ai import (
     UserPromptPart,
 )
 from pydantic_ai import durable_exec as durable
+from pydantic_ai._genai_prices import fill_response_cost
 from pydantic_ai.durable_exec import JSON_CODEC, DurableOperationId
 from pydantic_ai.durable_exec._toolset import CallToolResult, _ToolReturn, record_tool_call_result
 from pydantic_ai.exceptions import ToolFailed, _CategorizedHTTPError
@@ -95,7 +96,7 @@ class Backend(durable.JournalCallableOperationBackend[StepOptions]):
                 PYDANTIC_MODEL,
                 {"messages": params.messages},
                 partial(metered.mocked_model, operation_id.streaming),
-                partial(request_of, params),
+                partial(request_of, operation_id.model_name, params),
                 partial(metered.given_response, operation_id.streaming),
             )
         elif ctx:
@@ -210,7 +211,7 @@ def _response(answer: Any) -> ModelResponse:
 
 class _Outcome(NamedTuple):
     value: Any
-    usage: RunUsage
+    usage: RunUsage | None = None
     changed: dict[str, Any] | None = None
 
 
@@ -231,11 +232,11 @@ class _Metered:
     async def __call__(self, params: Any) -> _Outcome:
         name = _context_field(params)
         if (ctx := getattr(params, name)) is None:
-            return _Outcome(await self.handler(params), RunUsage())
-        before = copy(ctx.usage)
+            return _Outcome(await self.handler(params))
         loan = Loan(ctx.deps, "ctx.deps") if hasattr(params, "tool_args") else None
-        with tallied(before) as tally:
-            own = replace(ctx, usage=tally.usage, deps=loan.own if loan else ctx.deps)
+        with tallied(ctx.usage) as tally:
+            own = copy(ctx)
+            own.usage, own.deps = tally.usage, loan.own if loan else ctx.deps
             try:
                 value = await self.handler(replace(params, **{name: own}))
             except BaseException as error:
@@ -245,12 +246,14 @@ class _Metered:
                     _keep_changes(error, loan)
                 raise
             if isinstance(response := getattr(value, "response", value), ModelResponse):
+                # The record then has the price, which the handler need not work out again.
+                fill_response_cost(response)
                 charge(response)
         changed = changes.record_of(loan, _IN_HANDLER) if loan else None
-        return _Outcome(value, tally.usage - before, changed)
+        return _Outcome(value, tally.added() if tally.has_grown() else None, changed)
 
     async def mocked_tool(self, answer: Body) -> object:
-        return self.dump(_Outcome(await record_tool_call_result(answer()), RunUsage()))
+        return self.dump(_Outcome(await record_tool_call_result(answer())))
 
     async def given_result(self, result: Any) -> object:
         if (ending := ending_in(result)) is not None:
@@ -269,12 +272,12 @@ class _Metered:
     def _answered(self, streaming: bool, response: ModelResponse) -> object:
         if streaming and response.text:
             current_step().stream(response.text)
-        return self.dump(_Outcome(response, RunUsage()))
+        return self.dump(_Outcome(response))
 
     def dump(self, outcome: _Outcome) -> object:
         value, usage, changed = outcome
         record = {"value": self.codec.dump(results.as_sent(value) if self.is_tool else value)}
-        if usage.has_values() or usage.unmeasured_requests:
+        if usage is not None and (usage.has_values() or usage.unmeasured_requests):
             record["usage"] = JSON_CODEC.dump(RunUsage, usage)
         if changed:
             record[_CHANGES] = changed

@@ -17,11 +17,10 @@ _BOOKKEEPING = frozenset(
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
-def request_of(params: Any) -> dict[str, Any]:
+def request_of(name: str, params: Any) -> dict[str, Any]:
     model, asked = params.run_context.model, params.model_request_parameters
-    name = params.model_id or model.model_name
     # A hook may have chosen another model than the run's.
-    settings = dict(model.settings or {}) if name.endswith(model.model_name) else {}
+    settings = dict(model.settings or {}) if name == model.model_name else {}
     settings |= params.model_settings or {}
     if (output := asked.output_object) is not None:
         settings["output_schema"] = output.json_schema

@@ -31,9 +31,16 @@ class Tally:
     """A step's own copy of the agent run's usage, and how much of its growth has been charged."""
 
     usage: RunUsage
+    before: RunUsage
     charged: RunUsage = field(default_factory=RunUsage)
     #: The models that the step has been about to ask.
     asked: list[Model] = field(default_factory=list)
+
+    def has_grown(self) -> bool:
+        return vars(self.usage) != vars(self.before)
+
+    def added(self) -> RunUsage:
+        return self.usage - self.before
 
 
 _tally: ContextVar[Tally | None] = ContextVar("perdure.tally", default=None)
@@ -42,7 +49,7 @@ _tally: ContextVar[Tally | None] = ContextVar("perdure.tally", default=None)
 @contextmanager
 def tallied(usage: RunUsage) -> Iterator[Tally]:
     """For the body of an agent's step. The agents that it runs are charged too."""
-    before, tally = copy(usage), Tally(copy(usage))
+    tally = Tally(copy(usage), copy(usage))
     _charge_inner_agents()
     token = _tally.set(tally)
     try:
@@ -50,10 +57,11 @@ def tallied(usage: RunUsage) -> Iterator[Tally]:
     finally:
         _tally.reset(token)
         # What a tool has added by itself, or by a direct request to a model.
-        rest = tally.usage - before - tally.charged
-        tokens = max(rest.input_tokens, 0), max(rest.output_tokens, 0)
-        if (cost := max(float(rest.cost or 0), 0)) or any(tokens):
-            current_step().usage(*tokens, cost)
+        if tally.has_grown():
+            rest = tally.added() - tally.charged
+            tokens = max(rest.input_tokens, 0), max(rest.output_tokens, 0)
+            if (cost := max(float(rest.cost or 0), 0)) or any(tokens):
+                current_step().usage(*tokens, cost)
 
 
 def is_tallied() -> bool:
