@@ -106,6 +106,7 @@ later.purge = purge
 -- A client asks again for each page. A run is answered when the actor is gone.
 function ops.delete(address, reply)
   local actor = get_actor(address)
+  if not actor and batch.stored then later.repeat_order() end
   if not actor then return 'ok' end
   revoke(actor)
   set(actor, 'deleting', '1')
@@ -193,7 +194,7 @@ end
 -- A task goes whole. What a message has put into its actor's state stays.
 function ops.erase(run_id, _, parent)
   local run = get_run(run_id)
-  if not run and batch.stored then later.repeat_order(run_id) end
+  if not run and batch.stored then later.repeat_order() end
   if parent == '' and not (run and run.origin) then erase_expired_message(run_id) end
   if not run or (parent ~= '' and not belongs(run, parent)) then return 'ok' end
   local actor = get_actor(run.actor)

@@ -37,9 +37,11 @@ local absent = {}
 
 local function is_being_deleted(id) return call('HEXISTS', P .. 'orders', ORDER_RUN .. id) == 1 end
 
--- A delete that is made again has to wait for the order of the first, so that counts as new.
-function later.repeat_order(id)
-  if is_being_deleted(id) then later.order(ORDER_RUN .. id) end
+-- A delete that finds nothing may be the repeat of one that an outage cut short, whose orders, or those
+-- for its children, are still pending. The count of orders rises, so that its caller waits for all.
+function later.repeat_order()
+  call('HINCRBY', KEYS[1], 'ordered', 1)
+  batch.wrote = true
 end
 
 -- Whether a run that has no record may have a row.
