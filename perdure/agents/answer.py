@@ -14,29 +14,24 @@ from perdure_streams.store.store import Store
 
 
 async def standing(passages: AsyncGenerator[Passage], run: RunRecord) -> AsyncGenerator[Passage]:
-    """Without what the run has gone back on, and a fork's copies that it has not asked for.
+    """Without what the run has gone back on.
 
     What came before the run's last resume is held until that is read, since a resume may undo it.
     """
     held: list[Passage] = []
     #: By key: outcomes of steps that stand only if the run makes the same call again.
     spare: dict[str, Passage] = {}
-    is_copying, is_past = False, run.mail > run.origin
+    is_past = run.mail > run.origin
     async with aclosing(passages):
         async for passage in passages:
             last = passage.entries[-1]
             if last.run == run.id:
                 is_past &= last.seq < run.mail
-                if type(last) in (entries.Branch, entries.Start):
-                    is_copying = type(last) is entries.Branch
-                elif type(last) is entries.Resume and (last.rewind or last.name == "fresh"):
+                if type(last) is entries.Resume and (last.rewind or last.name == "fresh"):
                     held, undone = _split(held, run.id, last.rewind["at"] if last.rewind else 0)
                     spare |= _steps(undone, run.id)
                 elif type(last) is entries.Claimed:
                     passage = spare.pop(last.key, passage)
-                elif is_copying and type(last) is entries.Step:
-                    spare |= _steps([passage], run.id)
-                    continue
             held.append(passage)
             if not is_past:
                 for each in held:

@@ -26,6 +26,7 @@ import os
 import secrets
 from collections.abc import Iterable
 from functools import lru_cache, partial
+from struct import Struct
 from typing import Any
 from weakref import WeakSet
 from zlib import crc32
@@ -52,6 +53,7 @@ _COMPRESS_FROM = 256
 # Nonces are drawn in bulk for values up to this size, beyond which the time is spent elsewhere.
 _POOLED_UP_TO = 4096
 _NONCES_PER_POOL, _POOLS_PER_SALT = 128, 2**17
+_split_nonces = Struct(f"{_NONCE}s" * _NONCES_PER_POOL).unpack
 _AS_TEXT = "sealed:"
 _DAMAGED = "A stored payload is damaged. Restore the data from a backup."
 
@@ -210,8 +212,12 @@ class Vault:
 
     def digest(self, plain: Any) -> bytes:
         """16 bytes that identify a value. Keyed, so that a stored digest confirms no guess."""
+        return self.digest_canonical(canonical(plain))
+
+    def digest_canonical(self, data: bytes) -> bytes:
+        """The same, given the value's canonical form."""
         state = self._hash.copy()
-        state.update(canonical(plain))
+        state.update(data)
         return state.digest()
 
     def piece_digests(self, pieces: Iterable[bytes]) -> list[bytes]:
@@ -228,9 +234,9 @@ class Vault:
         if self._pools % _POOLS_PER_SALT == 0:
             self._salt = os.urandom(_SHORT_SALT)
         self._pools += 1
-        data = os.urandom(_NONCE * _NONCES_PER_POOL)
-        first, *rest = (int.from_bytes(data[n : n + _NONCE]) for n in range(0, len(data), _NONCE))
-        self._nonces = rest
+        first, *self._nonces = map(
+            int.from_bytes, _split_nonces(os.urandom(_NONCE * _NONCES_PER_POOL))
+        )
         return first
 
     def _decrypt(self, payload: bytes, header: int, salt_size: int) -> bytes:

@@ -21,6 +21,7 @@ from perdure_actors.model.definitions import check_name
 from perdure_actors.model.hooks import RunInfo, StepLimit
 from perdure_actors.model.options import Retry
 from perdure_actors.model.origins import origin_of
+from perdure_streams.codec.packing import pack
 from perdure_streams.errors import ConfigError, PerdureError
 from perdure_streams.protocol.ids import random_id
 
@@ -103,8 +104,8 @@ class Step(CoroutineFunction, Generic[P, R]):
     # `update_wrapper` fills the dict, which would slow every access to these.
     __slots__ = (
         "at_most_once", "constants", "effect", "fn", "identity", "is_async", "limit", "name",
-        "origin", "retry", "signature", "stand_in", "stored_origin", "subject", "timeout",
-        "transcript", "what",
+        "origin", "packed_name", "retry", "signature", "stand_in", "stored_origin", "subject",
+        "timeout", "transcript", "what",
     )  # fmt: skip
 
     def __init__(
@@ -140,6 +141,8 @@ class Step(CoroutineFunction, Generic[P, R]):
         self.timeout = None if timeout is None else seconds(timeout, what, positive=True)
         self.is_async = inspect.iscoroutinefunction(fn)
         self.signature = Signature(fn, self.name)
+        #: How the canonical form of a call's identity starts: a list of two, and the name.
+        self.packed_name = pack([self.name, None])[:-1]
         self.what = f"the result of step {self.name}"
         self.subject = f"The result of step {self.name}"
         self.origin, self.constants = origin_of(fn, self.name, late=current.get() is not None)

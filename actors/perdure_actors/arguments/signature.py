@@ -149,14 +149,22 @@ class Signature:
         That is the form for a digest. `with_defaults` makes of it the form to store.
         With `list_cache` the result shares parts with earlier ones, so it must not be changed.
         """
-        if kwargs or (leading := self._leading.get(len(args))) is None:
-            return self._dump(args, kwargs, list_cache)
+        plain = None if kwargs else self.as_they_are(args)
+        return self._dump(args, kwargs, list_cache) if plain is None else plain
+
+    def as_they_are(self, args: Sequence[Any]) -> dict[str, Any] | None:
+        """What `dump` gives for the usual call: by position, with nothing to convert or leave out.
+
+        The values are then immutable, and need no copies either.
+        """
+        if (leading := self._leading.get(len(args))) is None:
+            return None
         plain = {}
         at = 0
-        for slot in leading:  # the usual call: by position, and nothing to convert or leave out
+        for slot in leading:
             value = plain[slot.name] = args[at]
             if type(value) not in slot.direct or (slot.optional and slot.is_default(value)):
-                return self._dump(args, kwargs, list_cache)
+                return None
             at += 1  # noqa: SIM113 (zip and enumerate cost more than this whole loop)
         return plain
 

@@ -33,6 +33,7 @@ _HIDDEN = frozenset(
     {
         kinds.Arguments,
         kinds.Claimed,
+        kinds.Spare,
         kinds.Elsewhere,
         kinds.Mark,
         kinds.Alias,

@@ -88,7 +88,7 @@ class Fork:
         record = self._run.record
         fields = {
             "forked_from": record.id,
-            "forked_at": str(self._step.seq),
+            "forked_at": str(self._run.number_of(self._step)),
             "project": record.project,
             "session": record.session,
             "tags": record.tags,
@@ -125,10 +125,15 @@ class Fork:
                     others[at] = new = kinds.Arguments("", "", old.name, b"", old.seq, old.time)
                     transcript.write(self._vault, new, arguments(record))
             group = [*(replace(other, key=record.key) for other in others), record]
-            if record.seq < cut and record.key not in journal.spare and record.seq not in inherited:
+            stays = (
+                record.seq < cut and record.key not in journal.spare and record.seq not in inherited
+            )
+            if not stays or record.key in journal.copies:
+                group = [e if type(e) is kinds.Arguments else kinds.Spare.of(e) for e in group]
+            if stays:
                 inherited |= {entry.seq: entry for entry in group}
             else:
-                later += (entry for entry in group if type(entry) is not kinds.Merged)
+                later += group
         now = run.store.batcher(partition_at(run.store, run.record.actor)).now()
         return [replace(inherited[seq], run=self.id) for seq in sorted(inherited)] + [
             replace(entry, run=self.id, seq=seq, time=now) for seq, entry in enumerate(later, cut)
@@ -152,6 +157,7 @@ class Fork:
             hold, side, _ = entry.key.partition(SIDE)
             if entry.seq > journal.birth and (
                 isinstance(entry, _BOOKKEEPING)
+                or (type(entry) is kinds.Step and entry.key in journal.copies)
                 or (side and type(entry) is kinds.Event and hold in journal.issued)
             ):
                 found.append(entry)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 from perdure_actors.api.steps import RESULT_FORM, Step, result_forms, steps_named
@@ -63,6 +63,15 @@ class StoredRun:
         found = (e for e in journal.outcomes.values() if isinstance(e, kinds.Step))
         return sorted((e for e in found if e.key not in journal.spare), key=journal.position)
 
+    def number_of(self, step: kinds.Step) -> int:
+        """The one that readers know it by. A fork's spare record is written again when claimed."""
+        is_copy = step.key in self.journal.copies and step.key in self.journal.claimed
+        return self._last_outcomes.get(step.key, step.seq) if is_copy else step.seq
+
+    @cached_property
+    def _last_outcomes(self) -> dict[str, int]:
+        return {entry.key: entry.seq for entry in self.entries if type(entry) is kinds.Step}
+
     async def arguments(self) -> Callable[[kinds.Step], dict[str, Any]]:
         """A function that gives a step's plain arguments, which must not be changed."""
         own = [entry for entry in self.entries if type(entry) is kinds.Arguments]
@@ -93,6 +102,7 @@ class StoredRun:
         pending: dict[str, list[Entry]] = {}
         found = {}
         for entry in self.entries:
+            entry = entry.record() if type(entry) is kinds.Spare else entry
             if isinstance(entry, kinds.Arguments | kinds.Retry | kinds.Usage | kinds.Merged):
                 pending.setdefault(entry.key, []).append(entry)
             elif type(entry) is kinds.Step:
@@ -112,14 +122,14 @@ async def step_records(store: Store, run_id: str, typed: bool = True) -> list[St
         spent = [e.amounts for e in others if isinstance(e, kinds.Usage)]
         records.append(
             StepRecord(
-                seq=step.seq,
+                seq=run.number_of(step),
                 name=step.name,
                 attempts=step.attempt,
                 usage=Usage.of([*map(sum, zip(*spent, strict=True))] or (0, 0, 0)),
                 started=moment(min(starts, default=step.time)),
                 ended=moment(step.time),
                 ok=step.ok,
-                inherited=step.seq < forked or (bool(forked) and step.key in journal.claimed),
+                inherited=step.seq < forked or step.key in journal.copies,
                 _arguments=partial(_arguments, arguments, step, declared, typed),
                 _outcome=partial(_outcome, store.vault, step, declared, typed),
             )

@@ -56,9 +56,13 @@ def stopped_at(run: StoredRun, at: int, forking: bool) -> kinds.Step:
         detail = record.phase.encode()
         raise refusal(constants.REFUSED_UNRESUMABLE, record.id, detail, run.store.vault)
     for step in steps:
-        if type(at) is int and step.seq == at:
+        if type(at) is int and run.number_of(step) == at:
             return step
-    known = f"Its steps are from {steps[0].seq} to {steps[-1].seq}" if steps else "It has none"
+    known = (
+        f"Its steps are from {run.number_of(steps[0])} to {run.number_of(steps[-1])}"
+        if steps
+        else "It has none"
+    )
     raise InvalidArguments(
         f"The run {run.record.id} has no step at {at!r}. {known}. Give the seq of a step, "
         f"{fixes.FIND_STEP}."

@@ -158,6 +158,8 @@ class ActorLog:
         It has what a resumed run recorded before it ended, and the values that a snapshot left out.
         """
         records = self.records.get(mail.run, ())
+        if not records and type(mail) is not kinds.Resume:
+            return None
         seqs = [e.seq for e in records if type(e) is kinds.Signal and not e.payload]
         if type(mail) is kinds.Resume:
             seqs += (mail.origin, mail.seq - 1)

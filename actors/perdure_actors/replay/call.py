@@ -30,6 +30,8 @@ class Call:
         self.excerpt = b""
         #: A step's arguments for the transcript, unless the excerpt has them whole.
         self.arguments: dict[str, Any] | None = None
+        #: A step's result as this worker has sealed it, and as it was packed.
+        self.sealed: tuple[bytes, bytes] | None = None
         #: In a fork: the sealed value that it is to give, in place of running.
         self.stand_in: bytes | None = None
         #: A timer's description, or a hold's label.

@@ -22,6 +22,8 @@ import asyncio
 import sys
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from heapq import heappop, heappush
 from typing import Any
 
@@ -351,8 +353,14 @@ class Replay:
         if self.unclaimed and self.matcher:
             self.matcher.claim(name, key)
         if key in journal.spare:
-            self._after.append(lambda commit: commit.append(kinds.Claimed(self.run, key)))
+            self._after.append(partial(self._note_claim, key, name))
         return call
+
+    def _note_claim(self, key: str, name: str, commit: Commit) -> None:
+        commit.append(kinds.Claimed(self.run, key, name))
+        outcome = self.journal.outcomes.get(key)
+        if key in self.journal.copies and type(outcome) is kinds.Step:  # for the fork's readers
+            commit.append(replace(outcome, seq=0, time=0, began=0))
 
     def mark(
         self,

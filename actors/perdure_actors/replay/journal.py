@@ -78,6 +78,14 @@ def outlasts(entry: Entry, end: kinds.Continue | kinds.End) -> bool:
 class Journal:
     """Fed the run's entries in order. A resume or a continue rewrites what came before it."""
 
+    __slots__ = (
+        "_end", "_policy_since", "_undecided", "aliases", "birth", "branches", "children",
+        "claimed", "compensated", "copies", "drains", "earlier", "elsewhere", "interrupts",
+        "issued", "last_own", "last_start", "lineage", "message", "once_steps", "outcomes",
+        "parked", "policy", "repeatable", "restarted", "retries", "side_holds", "signals", "spare",
+        "stand_in", "start", "streamed", "taken", "twins", "undo", "usage", "version", "voided",
+    )  # fmt: skip
+
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         #: The entry that has the run's name, options and arguments.
         self.message: kinds.Message | kinds.Delayed | kinds.Continue | None = None
@@ -127,6 +135,8 @@ class Journal:
         self.spare: set[str] = set()
         self.claimed: dict[str, int] = {}
         self._undecided: Container[str] = ()
+        #: In a fork, the keys of the records that came as `Spare` entries.
+        self.copies: set[str] = set()
         #: What its idempotency keys derive from if they are another run's, and its children's.
         self.lineage = ""
         self.twins: dict[str, Twin] = {}
@@ -150,7 +160,7 @@ class Journal:
                 entry = replace(entry, key=self.aliases[entry.key])
             self.outcomes.setdefault(entry.key, entry)
             if self.stand_in is not None and type(entry) is kinds.Step and not entry.attempt:
-                self.stand_in = None
+                self.stand_in = self.stand_in if entry.key in self.copies else None
         elif kind in _ISSUES:
             self.issued[entry.key] = entry
             if isinstance(entry, kinds.Begun):
@@ -181,6 +191,9 @@ class Journal:
                 self.version = entry.name
             case kinds.Branch():
                 self._branch(entry)
+            case kinds.Spare():
+                self.copies.add(entry.key)
+                self.add(entry.record())
             case kinds.Claimed():
                 self._claim(entry.key, entry.key, entry.seq)
             case kinds.Drained():

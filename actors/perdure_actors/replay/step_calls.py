@@ -14,24 +14,25 @@ from perdure_actors.replay.matching import Shared
 from perdure_actors.replay.scope import Scope
 from perdure_streams.codec.codec import flatten_or_describe
 from perdure_streams.codec.exceptions import load_exception
+from perdure_streams.codec.packing import pack, unpack
 from perdure_streams.errors import Unreadable
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry
-from perdure_streams.redact.excerpts import excerpt
+from perdure_streams.redact.excerpts import SHORT_BYTES, excerpt
 
 
 async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) -> Any:
     scope.maybe_forgotten -= 1
     replay, vault, signature = scope.replay, scope.vault, step.signature
-    if step.identity is None:
-        plain = signature.dump(args, kwargs, scope.list_cache)
-        identity = scope.list_cache.identify(plain)
+    plain: Any = None if kwargs or step.identity else signature.as_they_are(args)
+    packed = b""
+    if is_flat := plain is not None:
+        # One packing serves for the digest and, if it is short, for the record.
+        identity, packed = plain, pack(plain if len(plain) < 2 else dict(sorted(plain.items())))
+        digest = vault.digest_canonical(step.packed_name + packed).hex()
     else:
-        what = f"the identity of step {step.name}"
-        identity = plain = flatten_or_describe(
-            plain_result(step.identity(*args, **kwargs), what), what
-        )
-    digest = vault.digest([step.name, identity]).hex()
+        plain, identity = _identify(scope, step, args, kwargs)
+        digest = vault.digest([step.name, identity]).hex()
     origin = _variant_of(scope, step) if step.constants else step.stored_origin
     effect = effect_digest(scope, step.name, step.effect(*args, **kwargs)) if step.effect else ""
     key, passed_over = "", None
@@ -48,19 +49,18 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
     call.step = step
     if not call.recorded:
         call.origin, call.effect, call.variables = origin, effect, copy_context()
-        for variable, value in scope.for_steps.items():
-            call.variables.run(variable.set, value)
-        if step.identity is None and len(args) + len(kwargs) > len(plain):
-            call.passed = scope.passed_defaults(signature, plain, args, kwargs)
-        if step.transcript is True and step.identity is None and call.passed is None:
-            call.excerpt, whole = excerpt(plain)
-            call.arguments = None if whole else plain
+        if scope.for_steps:
+            for variable, value in scope.for_steps.items():
+                call.variables.run(variable.set, value)
+        if is_flat and len(packed) < SHORT_BYTES and step.transcript is True:
+            call.excerpt = packed if len(plain) == 1 else pack(plain) if plain else b""
         else:
             _transcribe(scope, call, step, plain, args, kwargs)
-        call.payload = signature.copy(args, kwargs) if step.identity else signature.load(plain)
-        if (branch := replay.journal.stand_in) is not None and _is_for(
-            branch, call, replay.journal
-        ):
+        if is_flat:
+            call.payload = args, kwargs
+        else:
+            call.payload = signature.copy(args, kwargs) if step.identity else signature.load(plain)
+        if (branch := replay.journal.stand_in) and _is_for(branch, call, replay.journal):
             call.stand_in, replay.journal.stand_in = branch.payload, None
         if replay.unclaimed:
             call.former = passed_over or scope.renamed(call, lambda name: [name, identity])
@@ -71,7 +71,10 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
         raise
     assert isinstance(record, kinds.Step)
     try:
-        plain = vault.open(record.payload)
+        # A result that this worker has just sealed is decoded from the very bytes that it sealed.
+        sealed, call.sealed = call.sealed, None
+        own = sealed[1] if sealed is not None and sealed[0] is record.payload else None
+        plain = unpack(own or vault.open_packed(record.payload))
         if record.ok:
             return signature.result.load(plain, step.what)
     except Unreadable as error:
@@ -91,15 +94,27 @@ def _is_for(branch: kinds.Branch, call: Call, journal: Journal) -> bool:
     return call.key == branch.key or (call.name == branch.step and call.key not in journal.voided)
 
 
+def _identify(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The plain data that identifies a call, and what stands for that in a digest."""
+    if step.identity is None:
+        plain = step.signature.dump(args, kwargs, scope.list_cache)
+        return plain, scope.list_cache.identify(plain)
+    what = f"the identity of step {step.name}"
+    identity = flatten_or_describe(plain_result(step.identity(*args, **kwargs), what), what)
+    return identity, identity
+
+
 def _transcribe(
     scope: Scope, call: Call, step: Step[..., Any], plain: Any, args: Any, kwargs: Any
 ) -> None:
-    """For a call whose arguments are more, or less, than `plain`, which identifies it."""
+    """What the call's record is to keep of its arguments, which `plain` identifies."""
     signature = step.signature
+    if step.identity is None:
+        call.passed = scope.passed_defaults(signature, plain, args, kwargs)
     if callable(step.transcript):
         arguments = captured_from(step.transcript, args, kwargs, scope.last_lists)
     elif step.transcript and step.identity is None:
-        arguments = signature.with_defaults(plain, args, kwargs)
+        arguments = signature.with_defaults(plain, args, kwargs) if call.passed else plain
     else:
         arguments = signature.capture(args, kwargs, hidden=not step.transcript)
     # People are shown the identity if there is one, since a divergence is about that.

@@ -20,6 +20,7 @@ from perdure_actors.api.steps import Step, StepInfo, running_step
 from perdure_actors.arguments.capture import captured_from, with_requests
 from perdure_actors.durations import milliseconds
 from perdure_actors.errors import NotDurable
+from perdure_actors.model.context import current
 from perdure_actors.model.hooks import RunInfo
 from perdure_actors.replay.call import Call
 from perdure_actors.replay.divergence import possible_repeat
@@ -30,10 +31,13 @@ from perdure_actors.worker.output import StepOutput
 from perdure_actors.worker.step_errors import as_exception, is_for_the_process
 from perdure_actors.worker.step_link import Postponed, StepLink
 from perdure_streams.codec.codec import codec_for
+from perdure_streams.codec.packing import pack
 from perdure_streams.errors import PerdureError
 from perdure_streams.process import clock, forks
+from perdure_streams.process.tasks import start_task
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.commits import Commit
+from perdure_streams.protocol.limits import check_size
 
 log = logging.getLogger("perdure")
 
@@ -189,10 +193,13 @@ class StepRunner(StepInfo):
         """Each attempt has a task of its own, and so sees no variable that an earlier one set."""
         self._entered = False
         self._requests: list[dict[str, Any]] = []
-        return self.worker.start_step(self.drive(first), self._variables.copy())
+        task = start_task(self.drive(first), self._variables.copy())
+        self.worker.steps.add(task)
+        return task
 
     async def drive(self, first: bool) -> None:
         running_step.set(self)
+        current.set(self.worker.client)
         self._entered, again = True, False
         try:
             if self.call.stand_in is not None:
@@ -530,8 +537,11 @@ class StepRunner(StepInfo):
             try:
                 if self.fault is not None:
                     raise self.fault
-                value = step.signature.result.dump(value, step.what)
-                payload = vault.seal(value, step.subject)
+                packed = pack(value := step.signature.result.dump(value, step.what))
+                if len(packed) > vault.payload_limit:
+                    check_size(step.subject, len(packed), vault.payload_limit)
+                payload = vault.seal_packed(packed)
+                self.call.sealed = payload, packed
             except PerdureError as refusal:
                 again = "" if self._once else ", and a resume will run it again"
                 refusal.add_note(f"perdure: the step did run{again}.")

@@ -69,6 +69,7 @@ class Committer:
     """It has one commit in flight, and what is written meanwhile is the next."""
 
     __slots__ = (
+        "_ahead",
         "_bulk",
         "_doubt",
         "_fence",
@@ -120,6 +121,8 @@ class Committer:
         #: Whether it has been released or is over. Nothing more that is written will go out.
         self.closing = False
         self._top = 0
+        #: Committed entries that wait for earlier ones, by number.
+        self._ahead: dict[int, Entry] = {}
         self._flying: Commit | None = None
         self._queued = self._refilling = self._doubt = self._started = self._bulk = False
         #: Whether it is reading entries that have large values.
@@ -277,17 +280,27 @@ class Committer:
             self._submit(self._final or self.commit)
 
     def notified(self, incarnation: str, entry: Entry) -> None:
-        # With replicas, a notification may show an entry that is not durable yet.
         if self._started and entry.seq <= self.actor_log.seen:
             return
-        is_next = self.loaded and entry.seq == self.actor_log.seen + 1
-        if is_next and not self.batcher.replicas and not is_reference(entry.payload):
-            if incarnation == self.incarnation:
-                self._ingest(entry.seq, entry.seq, [entry])
-        elif self._flying is not None and self.loaded and not self.batcher.replicas:
-            self._top = max(self._top, entry.seq)
-        else:
+        # With replicas, a notification may show an entry that is not durable yet.
+        if not self.loaded or self.batcher.replicas or is_reference(entry.payload):
             self.check()
+        elif incarnation == self.incarnation:
+            self._take_in_order([entry], entry.seq)
+
+    def _take_in_order(self, entries: list[Entry], top: int) -> None:
+        """Notifications and replies overtake each other. What is still missing is asked for."""
+        ahead, seen = self._ahead, self.actor_log.seen
+        if ahead or (entries and entries[0].seq != seen + 1):
+            for early in entries:
+                ahead[early.seq] = early
+            entries = []
+            while (entry := ahead.pop(seen + len(entries) + 1, None)) is not None:
+                entries.append(entry)
+        if entries or self._flying is None:
+            self._ingest(seen + len(entries), top, entries)
+        else:
+            self._top = max(self._top, top)
 
     # As an operation of the batcher.
 
@@ -334,12 +347,17 @@ class Committer:
             self._submit_final()
         elif self._final is not None or (type(reply) is not int and len(reply) == 1):
             self._end(self._final is None)
-        elif type(reply) is int and commit.has_only_chunks and not self._waiters:
+        elif commit.chunks and type(reply) is int and self._is_all_that_is_new(commit):
             self.actor_log.extend(commit.entries, seq - 1)
             self._top = max(self._top, seq - 1)
             self._owner.streamed()
         else:
             self._take(reply, seq - 1, commit.entries)
+
+    def _is_all_that_is_new(self, commit: Commit) -> bool:
+        """Whether it has only chunks, and nothing waits for its answer."""
+        only_chunks = commit.chunks == len(commit.entries) and not commit.effects
+        return only_chunks and not self._waiters and self._top <= self.actor_log.seen
 
     def _give_back(self) -> None:
         """A run in the commit had been ended from outside, so none of it was written."""
@@ -349,8 +367,10 @@ class Committer:
 
     def _take(self, reply: Any, last: int, own: list[Entry]) -> None:
         try:
-            if type(reply) is int:  # nobody else has appended
-                self._ingest(last, last, own)
+            if type(reply) is int:  # nobody else had appended
+                self._take_in_order(own, last)
+            elif type(reply[1]) is int:  # what others have appended is in notifications
+                self._take_in_order(own, reply[1])
             else:
                 through, top, others, skips_mail, _ = Page.of(reply[1])
                 entries = others + [entry for entry in own if entry.seq <= through]
@@ -400,6 +420,8 @@ class Committer:
         self.actor_log.extend(entries, through, skips_mail)
         if top > self._top:
             self._top = top
+        if self._ahead and through >= self._top:
+            self._ahead.clear()
         if not self.loaded:
             self.loaded = through >= top
         self._owner.wake()

@@ -314,15 +314,19 @@ class Dispatcher:
             replay.unsettled = replay.has_news  # what is unsettled may not have left yet
             if committer.commit or not committer.settled:
                 self._activation.barrier = committer.building
-        if replay.to_start or replay.to_stop:
-            self._start_and_stop_steps(execution)
+        if replay.to_stop:
+            self._stop_steps(execution)
+        for call in replay.to_start:
+            if not call.cancelled:
+                self.attempts.live[call.key] = StepRunner(self._activation, execution, call)
+        replay.to_start.clear()
         if execution.context.inbox is not None:
             self._takes = self._takes or Takes(committer, execution)
             self._takes.serve()
         self._report(execution)
         return False
 
-    def _start_and_stop_steps(self, execution: Execution) -> None:
+    def _stop_steps(self, execution: Execution) -> None:
         replay = execution.replay
         for call in replay.to_stop:
             if (attempt := self.attempts.live.get(call.key)) is not None:
@@ -332,11 +336,7 @@ class Dispatcher:
                 for key in replay.journal.side_holds.get(call.key, ()):
                     self.committer.commit.run_finalizer(execution.info.id, key, True)
                 record_stop(self.committer.commit, execution.info.id, call, absorbed=False)
-        for call in replay.to_start:
-            if not call.cancelled:
-                self.attempts.live[call.key] = StepRunner(self._activation, execution, call)
         replay.to_stop.clear()
-        replay.to_start.clear()
 
     def _report(self, execution: Execution) -> None:
         replay, attempts = execution.replay, self.attempts

@@ -1,8 +1,7 @@
 """What the parts of a worker need of the parts that hold them, so that none imports its holder."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from contextvars import Context
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from perdure_actors.api.steps import Step
@@ -52,10 +51,6 @@ class Host(Protocol):
     def offer(self, committer: Committer, freed: int) -> None: ...
 
     def has_rival(self, project: str, priority: int) -> bool: ...
-
-    def start_step(
-        self, attempts: Coroutine[Any, Any, None], variables: Context
-    ) -> asyncio.Task[None]: ...
 
     def call_hooks(self, hooks: tuple[Callable[..., None], ...], *args: object) -> None: ...
 

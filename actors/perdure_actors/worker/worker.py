@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import Context
 from functools import partial
@@ -267,15 +267,6 @@ class Worker:
 
     def has_rival(self, project: str, priority: int) -> bool:
         return self.poller.backlogs.has_rival(project, priority)
-
-    def start_step(
-        self, attempts: Coroutine[Any, Any, None], variables: Context
-    ) -> asyncio.Task[None]:
-        """`variables` is the step's own copy of its handler's."""
-        variables.run(current.set, self.client)
-        task = start_task(attempts, variables)
-        self.steps.add(task)
-        return task
 
     # What the store reports.
 

@@ -10,7 +10,6 @@ from rich.text import Text
 from perdure.app import App
 from perdure.ops.cli import options
 from perdure.ops.cli.apps import connected, existing_app
-from perdure.ops.cli.copies import own_entries
 from perdure.ops.cli.output import compact, note_if_stuck, print_json, terminal, text
 from perdure.ops.cli.runs import existing_actor
 from perdure.ops.inspect.timeline import check_event, existing_run
@@ -57,7 +56,7 @@ def tail(
             address = await existing_actor(app, subject, key, after)
             run, entries = "", _actor_entries(store, address, after, live)
         texts = MaskedTexts(store, address, after, app.sanitizer.stream, run)
-        async for event in _events(app, own_entries(store, address, after, entries), texts):
+        async for event in _events(app, entries, texts):
             if as_json:
                 print_json(asdict(event), indent=None)
             else:

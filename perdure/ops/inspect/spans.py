@@ -1,7 +1,7 @@
 """Folds the entries of one run into spans: what it did or waited for, from when to when."""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from perdure.ops.inspect import decisions
@@ -20,7 +20,6 @@ from perdure_streams.vault import Vault
 
 # Of each attempt. A run's own traceback is given whole.
 SPAN_TRACEBACK_CHARS = 3000
-_NO_COPIES = (kinds.Start, kinds.Signal, kinds.Cancel, kinds.End)
 
 
 @dataclass(slots=True)
@@ -88,15 +87,16 @@ class Fold:
         self._early: dict[str, int] = {}
         self._awaited: dict[str, str] = {}
         self._fired: Entry | None = None
-        # A fork is given copies of its original's later effects, which count once it claims them.
-        self._forked_at: int | None = None
-        self._spare: dict[str, list[Entry]] = {}
+        #: The keys of the steps whose outcomes a fork has got from its original's later records.
+        self._claimed: set[str] = set()
 
     def add(self, entry: Entry) -> None:
-        if entry.time == self._forked_at and not isinstance(entry, _NO_COPIES):
-            self._spare.setdefault(entry.key, []).append(entry)
-        elif (handle := getattr(self, "_on_" + entry.kind, None)) is not None:
+        count = len(self._spans)
+        if (handle := getattr(self, "_on_" + entry.kind, None)) is not None:
             handle(entry)
+        if type(entry) is kinds.Step and not entry.began and entry.key in self._claimed:
+            for span in self._spans[count:]:
+                _inherit(span, entry.time)
 
     def spans(self, status: Status, now: int) -> list[Span]:
         """In the order of the stream."""
@@ -191,20 +191,14 @@ class Fold:
             _inherit(span, entry.time)
         self._point(entry, "resume", "forked", f"before {entry.step}")
         self._begin("queue", entry, "queue", "queued")
-        self._forked_at = entry.time
 
     def _on_claimed(self, entry: kinds.Claimed) -> None:
-        count = len(self._spans)
-        for copy in self._spare.pop(entry.key, ()):
-            self.add(replace(copy, time=entry.time))
-        for span in self._spans[count:]:
-            _inherit(span, entry.time)
+        self._claimed.add(entry.key)
 
     def _on_moved(self, entry: kinds.Moved) -> None:
         self._point(entry, "resume", "moved", f"to the version {entry.name}" if entry.name else "")
 
     def _on_start(self, entry: kinds.Start) -> None:
-        self._forked_at = None
         self._close("queue", entry.started)
 
     def _on_parked(self, entry: kinds.Parked) -> None:

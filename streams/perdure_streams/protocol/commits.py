@@ -45,10 +45,6 @@ class Commit:
     def __bool__(self) -> bool:
         return bool(self.entries or self.effects)
 
-    @property
-    def has_only_chunks(self) -> bool:
-        return 0 < self.chunks == len(self.entries) and not self.effects
-
     def append(self, entry: Entry) -> int:
         """Returns the entry's position in the commit."""
         self.entries.append(entry)

@@ -198,6 +198,26 @@ class Branch(Entry):
 
 
 @_kind
+class Spare(Entry):
+    """In a fork, a record of an effect that its original made after the branch point.
+
+    Only replay looks inside. If the fork asks for the same step, that gets an entry of its own.
+    """
+
+    held: str = ""
+    info: Any = None
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Spare":
+        kind, run, key, name, info, payload, seq, time = entry.as_list()
+        return cls(run, key, name, payload, seq, time, kind, info)
+
+    def record(self) -> Entry:
+        place = [self.run, self.key, self.name]
+        return restore([self.held, *place, self.info, self.payload, self.seq, self.time])
+
+
+@_kind
 class Moved(Entry):
     """The run is now pinned to the version with this name, or to none."""
 

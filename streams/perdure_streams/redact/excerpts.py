@@ -16,6 +16,8 @@ from perdure_streams.redact.masking import View, cut_mark, label_of, string_room
 from perdure_streams.redact.scanner import KEY_CHARS, Scanner
 
 _ROOM = 160
+#: Arguments that pack into fewer bytes are their own excerpt.
+SHORT_BYTES = _ROOM
 # How much of a string is kept past what is shown, to recognise personal data that spans that point.
 # A secret may be longer, so the view also stops before anything that could grow into one.
 _MARGIN = 96

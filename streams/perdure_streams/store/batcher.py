@@ -21,7 +21,13 @@ from redis.asyncio import Connection
 from perdure_streams.errors import LimitExceeded, MustRestart, PerdureError, Unavailable, Unreadable
 from perdure_streams.process import clock
 from perdure_streams.protocol.commands import Arg
-from perdure_streams.protocol.constants import BULK_NUMBERS, FAULT_PREFIX, FORGOTTEN_MS, MOST_WORDS
+from perdure_streams.protocol.constants import (
+    BULK_NUMBERS,
+    FAULT_PREFIX,
+    FORGOTTEN_MS,
+    HEADER_WORDS,
+    MOST_WORDS,
+)
 from perdure_streams.protocol.limits import MIB
 from perdure_streams.store.progress import Progress
 from perdure_streams.store.script import BATCH, FAULTS, key_prefix, pack_command
@@ -42,7 +48,9 @@ RETRY_SECONDS = (0.0, 0.01, 0.02, 0.05, 0.1, 0.2)
 # Only a call of this size is suspected of being more than the server takes. One operation is
 # refused when it has failed this often, and each time the server took a small call just afterwards.
 LARGE_BYTES, MOST_REJECTIONS = 64 * 1024, 3
-WORDS_TO_A_PACK = 256
+# Both sides read one packed word faster than many, but a server limits the size of a word.
+PACKED_FROM, WORDS_TO_A_PACK = 32, 256
+_HEADER_ROOM = [""] * HEADER_WORDS
 _FAULT = FAULT_PREFIX.encode()
 _OVER_A_LIMIT = re.compile(r"protocol error|too (big|large|long|many)|exceed", re.IGNORECASE)
 
@@ -149,6 +157,7 @@ class Batcher:
         self._flying: list[Operation] = []
         #: Where the words of each operation in flight end.
         self._ends: list[int] = []
+        self._size = 0
         #: While a call is on the wire, the checks that have found it there.
         self._waiting: Progress | None = None
         self._in_call = False
@@ -243,7 +252,7 @@ class Batcher:
             if len(ends) == most or size > BATCH_BYTES or ends[-1] > MOST_WORDS // 2:
                 break
         self._flying, self._queue = flying, self._queue[taken:]
-        self._ends = ends
+        self._ends, self._size = ends, size
         return words
 
     async def _call(self, words: list[Arg]) -> None:
@@ -339,8 +348,8 @@ class Batcher:
             self._counted = clock.monotonic()
         if self.replicas and mode == "plain":
             mode = "marked"
-        if len(words) > MOST_WORDS:
-            words = _packed(words)
+        if len(words) > MOST_WORDS or (len(words) > PACKED_FROM and self._size < LARGE_BYTES):
+            words = _packed(words, WORDS_TO_A_PACK if self._size >= LARGE_BYTES else len(words))
         numbers = (self._number, self._recorded, mode)
         header = (self.prefix, self.partition, store.partitions, store.session, *numbers, app_id)
         self._in_call = True
@@ -426,12 +435,18 @@ async def _ask(connection: Connection, command: tuple[Arg, ...]) -> Any:
     return await connection.read_response()
 
 
-def _packed(words: list[Arg]) -> list[Arg]:
-    """Lua's msgpack has one type for text and bytes, and the script expects no numbers."""
+def _packed(words: list[Arg], count: int) -> list[Arg]:
+    """Lua's msgpack has one type for text and bytes, and the script expects no numbers.
+
+    The first pack leaves room for the header, so that the script can use it as it is.
+    """
     texts = [str(word) if type(word) is int else word for word in words]
-    packs = (texts[at : at + WORDS_TO_A_PACK] for at in range(0, len(texts), WORDS_TO_A_PACK))
-    pack = msgpack.Packer(use_bin_type=False, unicode_errors="surrogatepass").pack
-    return ["packed", *map(pack, packs)]
+    packs = [texts[at : at + count] for at in range(0, len(texts), count)]
+    packs[0][:0] = _HEADER_ROOM
+    return [
+        "packed",
+        *map(msgpack.Packer(use_bin_type=False, unicode_errors="surrogatepass").pack, packs),
+    ]
 
 
 def _size(words: list[Arg]) -> int:

@@ -175,7 +175,7 @@ async def test_no_request_has_more_words_than_a_managed_service_takes(own_server
             await asyncio.gather(*(child.spawn("x") for _ in range(1000)))
             results = await asyncio.gather(*(child.get_run(id).result() for id in ids))
     assert results == [f"é{n}" for n in range(300)]
-    assert 1000 < max(counts) <= 3999
+    assert max(counts) <= 3999
 
 
 @pytest.mark.parametrize("reader", ["events", "results", "a worker", "a delete"])

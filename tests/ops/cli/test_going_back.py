@@ -95,7 +95,7 @@ async def test_a_fork_shows_only_the_effects_that_it_asked_for(deploy, perdure, 
         events = map(json.loads, (await perdure("tail", *words, "--json")).out.splitlines())
         return [(e["kind"], e["name"]) for e in events if e["kind"] in ("step", "claimed")]
 
-    claimed = [("step", "ask"), ("step", "refund"), ("claimed", "refund"), ("step", "send")]
+    claimed = [("step", "ask"), ("claimed", "refund"), ("step", "refund"), ("step", "send")]
     assert await steps("same") == await steps("same", "--after", ask + 1) == claimed
     assert await steps("no") == [("step", "ask"), ("step", "send")]
     assert "refund" not in (await perdure("show", "no")).out

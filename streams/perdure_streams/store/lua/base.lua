@@ -13,10 +13,10 @@ local pack, unpacked, unpack = cmsgpack.pack, cmsgpack.unpack, unpack
 local P, partition_text, partitions_text, SESSION, CALL, RECORDED, MODE, APP_ID, first_word =
   unpack(ARGV, 1, HEADER_WORDS + 1)
 
--- Some services limit the words of a request, so a call that has many packs those of its operations.
+-- A call that has many words packs those of its operations. That is quicker, and some services limit them.
 if first_word == 'packed' then
-  local words = {unpack(ARGV, 1, HEADER_WORDS)}
-  for i = HEADER_WORDS + 2, #ARGV do
+  local words = unpacked(ARGV[HEADER_WORDS + 2])
+  for i = HEADER_WORDS + 3, #ARGV do
     local packed = ARGV[i]
     for _, word in ipairs(unpacked(packed)) do words[#words + 1] = word end
   end

@@ -4,6 +4,7 @@
 -- A stretch of more messages than this, with nothing else in it, is a gap: loading skips it, so the
 -- cost of loading does not depend on the backlog.
 local GAP = 256
+local FEW_ENTRIES = 64
 
 local function append(actor, kind, run, entry_head, payload)
   local seq = actor.top + 1
@@ -71,6 +72,9 @@ function reads.commit(at, _, first)
   seen = tonumber(seen)
   local last = first + count - 1
   if first == seen + 1 and last == actor.top then return actor.followed and first or -first end
+  -- A few entries have most likely come in notifications. If not, the owner asks with an empty commit.
+  local notified = (actor.news or 0) >= first - 1 and actor.top - seen - count <= FEW_ENTRIES
+  if notified and last >= first and MODE == 'plain' then return {first, actor.top} end
   return {first, later.scan(actor, seen, first, last)}
 end
 
