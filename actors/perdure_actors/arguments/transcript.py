@@ -43,7 +43,7 @@ FEW = 16
 TINY_BYTES, BLOCK_ITEMS, BYTES_PIECE = 12, 256, 16384
 DEEPEST = 12
 # How much a writer remembers.
-MOST_SEQUENCES, MOST_PIECES = 256, 2**17
+MOST_SEQUENCES, MOST_PIECES, LAST_LISTS = 256, 2**17, 4
 
 TOO_LARGE = Omitted("too large to record")
 
@@ -64,8 +64,8 @@ class Transcript:
         self._size = sum(map(len, self._sequences.values()))
         # For a piece's digest, a sequence and a place in that. It is made when it is first needed.
         self._places: dict[bytes, tuple[int, int]] | None = None
-        # The last long list that was given, with its items' digests.
-        self._last: tuple[Sequence[Any], list[bytes]] = ((), [])
+        # The last long lists that were given, with their items' digests, by the first item's id.
+        self._last: dict[int, tuple[Sequence[Any], list[bytes]]] = {}
 
     def stored(self) -> list[Any]:
         sequences = [[number, b"".join(digests)] for number, digests in self._sequences.items()]
@@ -136,11 +136,13 @@ class Transcript:
 
     def _digests_of(self, vault: Vault, pieces: Sequence[Any]) -> list[bytes]:
         """A history's items are often the very objects that the last call had."""
-        before, known = self._last
+        before, known = self._last.pop(id(pieces[0]), ((), [])) if pieces else ((), [])
         same = next(compress(count(), map(is_not, pieces, before)), min(len(pieces), len(before)))
         digests = known[:same] + vault.piece_digests(map(pack, pieces[same:]))
         if len(pieces) >= FEW:
-            self._last = pieces, digests
+            self._last[id(pieces[0])] = pieces, digests
+            if len(self._last) > LAST_LISTS:
+                del self._last[next(iter(self._last))]
         return digests
 
     def _spans_of(self, digests: list[bytes]) -> list[list[int]]:

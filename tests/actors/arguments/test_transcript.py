@@ -1,6 +1,7 @@
 """What steps were asked: stored whole, read exactly, and what repeats stored once."""
 
 import asyncio
+import copy
 import random
 import threading
 from datetime import UTC, datetime
@@ -23,6 +24,7 @@ from perdure import (
     step,
 )
 from perdure_actors.arguments import transcript as format
+from perdure_actors.arguments.capture import Repeated, captured_from
 from perdure_actors.arguments.transcript import Transcript
 from perdure_actors.arguments.transcript_reader import REMOVED, TranscriptReader
 from perdure_streams.codec.packing import pack
@@ -327,3 +329,34 @@ def test_any_values_come_back_exactly(seed, monkeypatch):
     reader, entries = stored(calls)
     for at in dice.sample(range(40), 40):
         assert pack(reader.read(entries[at])) == pack(calls[at])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_repeated_list_is_captured_as_it_is_now(seed):
+    rng, lists, items, described, earlier = random.Random(seed), {}, [], [], []
+
+    def describe(item):
+        described.append(item)
+        return item
+
+    def capture():
+        described.clear()
+        return captured_from(lambda: {"it": Repeated("it", items, describe)}, (), {}, lists)["it"]
+
+    for number in range(200):
+        action = rng.choice(["add"] * 4 + ["edit", "drop", "copy", "swap"]) if items else "add"
+        at = rng.randrange(len(items) or 1)
+        if action == "add":
+            items.append({"parts": [number]})
+        elif action == "edit":
+            items[at]["parts"].append(number)
+        elif action == "drop":
+            del items[at]
+        elif action == "swap":
+            items[at] = {"parts": [-number]}
+        else:
+            items[:] = copy.deepcopy(items)
+        earlier.append((capture(), copy.deepcopy(items)))
+        if action in ("add", "copy"):
+            assert len(described) == (action == "add")
+    assert all(plain == then for plain, then in earlier)
