@@ -12,6 +12,9 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import AnyMessage, convert_to_messages
 from langchain_core.tools import StructuredTool
+from langgraph.types import Command
+from pydantic_ai import MCPServerTool
+from pydantic_ai.capabilities import NativeTool
 
 from perdure import Actor, ConfigError, Omitted, RunParked, handler, record_http, step
 from perdure import langgraph as graphs
@@ -21,7 +24,7 @@ from perdure_actors.client.records import step_records
 from perdure_streams.protocol.entries import Arguments
 from perdure_streams.store.operations.reading import history
 from tests.integrations import kits
-from tests.integrations.langgraph.graphs import llm
+from tests.integrations.langgraph.graphs import line, llm
 from tests.integrations.replays import until_event
 from tests.support.model_server import TOKENS
 from tests.support.processes import until
@@ -302,7 +305,6 @@ async def test_a_chats_transcript_is_at_most_twice_its_text(app, model, kit, tur
     assert all(each in whole for each in texts[:-1])
     kept = [e for e in stored if isinstance(e, Arguments)]
     size = sum(len(e.payload) + len(e.digests) + len(repr(e.sequences)) + 60 for e in kept)
-    print(kit.__name__, turns, size / sum(map(len, texts)))
     assert len(kept) == turns and size <= 2 * sum(map(len, texts))
 
 
@@ -352,3 +354,62 @@ async def test_an_approval_is_asked_again_if_its_tool_is_later(app, model, kit):
         assert await (await run.fork(at=last.seq)).result() == "Got sent"
         assert await (await run.fork(at=tool.seq, result="no")).result() == "Got no"
     assert sent == ["ann"] * 3
+
+
+@pytest.mark.parametrize("kit", [PydanticAI, OpenAIAgents])
+async def test_a_hosted_tools_credentials_are_left_out(app, server, model, kit):
+    url, agent = f"https://tools.example/mcp?key={KEY}", kit()
+    if kit is PydanticAI:
+        hosted = MCPServerTool(id="crm", url=url, authorization_token=KEY, headers={"x-a": KEY})
+        capabilities = [durable_ai.Durability(), NativeTool(hosted)]
+        agent.agent = pydantic_ai.Agent("openai-responses:gpt-4o", capabilities=capabilities)
+    else:
+        config = {"type": "mcp", "server_label": "crm", "server_url": url, "authorization": KEY}
+        agent.agent.tools = [agents.HostedMCPTool(config | {"headers": {"x-a": KEY}})]
+    model.script, job = lambda request: "Hello", job_of(app, agent)
+    async with app.worker():
+        _, [asked] = await ended(job.spawn("Hi"))
+        assert await readable(server, app, KEY) == []
+    assert KEY in str(model.requests[0].body) and "tools.example" in str(asked.arguments["tools"])
+
+
+async def test_a_tools_request_for_a_retry_can_stand_in(app, model):
+    async def picky() -> str:
+        raise pydantic_ai.ModelRetry("Try harder")
+
+    model.script = once_then_answer("picky", {})
+    job = job_of(app, PydanticAI(picky))
+    async with app.worker():
+        run, (_, tool, _) = await ended(job.spawn("go"))
+        assert tool.result["perdure.ending"]["message"] == "Try harder"
+        assert (
+            await (await run.fork(at=tool.seq, result=tool.result)).result() == await run.result()
+        )
+
+
+async def test_a_node_has_its_input_and_its_requests(app, model):
+    def twice(state):
+        return {"log": [llm().invoke(f"{verb} {state['topic']}").text for verb in ("a", "b")]}
+
+    async def onward(state):
+        return Command(update={"log": ["end"]})
+
+    model.script = lambda request: request.prompt.upper()
+    graph = graphs.durable(line(twice, onward), name="post")
+
+    @app.task
+    async def job() -> list[str]:
+        return (await graph.ainvoke({"topic": "owl"}))["log"]
+
+    async with app.worker():
+        run, (first, last) = await ended(job.spawn())
+        changed = await run.fork(at=first.seq, result={"log": ["mine"]})
+        assert await changed.result() == ["mine", "end"]
+        assert (
+            await (await run.fork(at=last.seq, result=last.result)).result() == await run.result()
+        )
+    asked = first.arguments
+    assert asked["input"]["topic"] == "owl" and first.result == {"log": ["A OWL", "B OWL"]}
+    assert asked["messages"] == [{"type": "human", "content": "b owl"}]
+    assert [each["messages"][0]["content"] for each in asked["earlier_requests"]] == ["a owl"]
+    assert last.arguments == {"input": {"topic": "owl", "log": ["A OWL", "B OWL"]}}

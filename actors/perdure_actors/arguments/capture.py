@@ -84,7 +84,8 @@ class _Lenient(TypedFlattener):
         try:
             return super().flatten(value)
         except NotData:
-            return _not_data(value)
+            # Libraries have their own kinds of string, such as the text of LangChain's messages.
+            return str.__str__(value) if isinstance(value, str) else _not_data(value)
 
 
 _LENIENT = _Lenient()

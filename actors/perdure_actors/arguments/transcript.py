@@ -91,6 +91,7 @@ class Transcript:
                 else:
                     digests += self._sequences[source][start : start + length]
             self._add(digests, spans)
+        self._forget(entry.first)
 
     def write(self, vault: Vault, entry: kinds.Arguments, plain: dict[str, Any]) -> None:
         """Fill in the entry. An argument that cannot be stored is replaced by a placeholder."""
@@ -107,6 +108,22 @@ class Transcript:
                 plain = _without_the_largest(plain)
         entry.base, entry.first = self.base, before[0]
         entry.sequences, entry.digests = writer.spans, b"".join(writer.digests)
+        self._forget(entry.first)
+
+    def _forget(self, first: int) -> None:
+        """Keep to the limits after an entry, whose sequences are numbered from `first`.
+
+        The oldest go first, and then the entry's shortest. By age alone, a history that is stored
+        at once would be displaced by the texts in it, and be stored whole again at every call.
+        """
+        sequences = self._sequences
+        if len(sequences) <= MOST_SEQUENCES and self._size <= MOST_PIECES:
+            return
+        order = sorted(sequences, key=lambda n: (len(sequences[n]) if n >= first else 0, n))
+        for number in order[:-1]:
+            if len(sequences) <= MOST_SEQUENCES and self._size <= MOST_PIECES:
+                break
+            self._size -= len(sequences.pop(number))
 
     def _add(self, digests: list[bytes], spans: Iterable[Sequence[int]]) -> int:
         """Remember a sequence, in place of any that it holds the most of. Returns its number."""
@@ -118,8 +135,6 @@ class Transcript:
         for source, length in copied.items():
             if 2 * length > len(sequences[source]):
                 self._size -= len(sequences.pop(source))
-        while sequences and (len(sequences) >= MOST_SEQUENCES or self._size > MOST_PIECES):
-            self._size -= len(sequences.pop(next(iter(sequences))))
         sequences[number], self._next = digests, number + 1
         self._size += len(digests)
         if self._places is not None:

@@ -360,3 +360,21 @@ def test_a_repeated_list_is_captured_as_it_is_now(seed):
         if action in ("add", "copy"):
             assert len(described) == (action == "add")
     assert all(plain == then for plain, then in earlier)
+
+
+async def test_a_long_history_that_comes_at_once_is_stored_once(app):
+    @step
+    async def ask(history: list[dict]) -> None:
+        pass
+
+    @app.task
+    async def chat() -> None:
+        history = [{"text": noise(600 + number)} for number in range(2 * format.MOST_SEQUENCES)]
+        for number in range(3):
+            await ask([*history, {"text": str(number)}])
+
+    async with app.worker():
+        await (run := await chat.spawn()).result()
+        stored = [e async for e in reading.history(app.client.store, f"/{run.id}", 0)]
+    first, *later = (len(e.payload) for e in stored if type(e) is kinds.Arguments)
+    assert len(later) == 2 and max(later) < 200 < first
