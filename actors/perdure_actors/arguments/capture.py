@@ -14,6 +14,8 @@ from perdure_streams.codec.flatten import SAFE, NotData, TypedFlattener
 from perdure_streams.errors import LimitExceeded
 
 NOT_RECORDED = Omitted("not recorded")
+# How many lists an actor remembers. Their names may come from data.
+MOST_LISTS = 32
 
 
 class Repeated:
@@ -80,6 +82,8 @@ class _Lenient(TypedFlattener):
             last = self._lists.pop(value.name, None) or LastList()
             plain = last.update(value)
             self._lists[value.name] = last
+            if len(self._lists) > MOST_LISTS:
+                self._lists.pop(next(iter(self._lists)), None)
             return plain
         try:
             return super().flatten(value)

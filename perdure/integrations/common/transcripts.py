@@ -52,9 +52,11 @@ def _vault() -> Vault:
 
 def as_json(value: Any) -> Any:
     """What is not data, such as a client, is known by its class."""
-    return to_jsonable_python(
-        value, exclude_none=True, bytes_mode="base64", fallback=lambda it: f"<{type(it).__name__}>"
-    )
+    return to_jsonable_python(value, exclude_none=True, bytes_mode="base64", fallback=_class_of)
+
+
+def _class_of(value: Any) -> str:
+    return f"<{(value if isinstance(value, type) else type(value)).__name__}>"
 
 
 def _masked_configuration(vault: Vault, value: Any) -> Any:
