@@ -161,7 +161,8 @@ class Codec:
 
     def load_copy(self, plain: Any, what: str) -> Any:
         """A value that shares nothing mutable with `plain`."""
-        return self.load(plain if self._rebuilds else clone(plain), what)
+        is_copied = self._rebuilds or is_described(plain)
+        return self.load(plain if is_copied else clone(plain), what)
 
     def round_trip(self, value: Any, what: str) -> tuple[Any, Any]:
         """The plain form, and the value as it loads. No two of the three share anything."""

@@ -11,7 +11,7 @@ needs no search. A container with objects further down is wrapped, with None for
 from collections.abc import Callable, Collection
 from enum import Enum
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 from pydantic_core import PydanticUndefined
@@ -31,7 +31,8 @@ from perdure_streams.codec.records import (
 from perdure_streams.codec.storables import CONVERSIONS
 from perdure_streams.codec.type_names import Name, UnknownClass, find_type, type_name
 
-CLASS, VALUE = Mark.CLASS, Mark.VALUE
+CLASS, VALUE, ABSENT = Mark.CLASS, Mark.VALUE, Mark.ABSENT
+UNSET, EXTRA, PRIVATE = Mark.UNSET, Mark.EXTRA, Mark.PRIVATE
 _set = object.__setattr__
 
 
@@ -148,15 +149,15 @@ class Describer(Flattener):
         declared = shape_of(kind).fields
         is_row = ROW_STATE in getattr(record, "__dict__", ())
         attributes = self._row(record) if is_row else attributes_of(record)
-        notes: dict[Any, Any] = {Mark.ABSENT: sorted(declared.keys() - attributes.keys())}
+        notes: dict[Any, Any] = {ABSENT: sorted(declared.keys() - attributes.keys())}
         if BaseModel in kind.__mro__:
             for name in declared.keys() - self._typed.stored_fields(record).keys():
                 attributes.pop(name, None)
             extra = record.__pydantic_extra__ or {}
             names = (attributes.keys() & declared.keys()) | extra.keys()
-            notes[Mark.UNSET] = sorted(names - record.__pydantic_fields_set__)
-            notes[Mark.EXTRA] = self._dict(extra, ".{}")
-            notes[Mark.PRIVATE] = self._dict(_changed_privates(record), ".{}")
+            notes[UNSET] = sorted(names - record.__pydantic_fields_set__)
+            notes[EXTRA] = self._dict(extra, ".{}")
+            notes[PRIVATE] = self._dict(_changed_privates(record), ".{}")
         self._open_rows.append(id(record))
         try:
             plain = {CLASS: type_name(kind), **self._dict(attributes, ".{}")}
@@ -193,6 +194,17 @@ def _changed_privates(model: BaseModel) -> dict[str, Any]:
     }
 
 
+class _Class(NamedTuple):
+    """What a reviver needs to know of a class. A long list has many objects of each."""
+
+    cls: Any
+    is_record: bool
+    is_model: bool
+    is_container: bool
+    #: Whether the annotation allows it outside any other object.
+    fits: bool
+
+
 class Reviver:
     """Builds the objects in described values, for one annotation.
 
@@ -207,7 +219,7 @@ class Reviver:
         deserialize: Callable[[type, Any], Any],
     ) -> None:
         self._known, self._outer, self._deserialize = known, outer, deserialize
-        self._found: dict[Name, type] = {}
+        self._found: dict[Name, _Class] = {}
 
     def revive(self, plain: Any, inside: bool = False) -> Any:
         """A copy of `plain`, with an object for each description."""
@@ -220,23 +232,25 @@ class Reviver:
             return kind([v if type(v) in ATOMS else self.revive(v, inside) for v in plain])
         return set(plain) if kind is set else plain
 
-    def _class(self, name: Name) -> Any:
-        if (cls := self._found.get(name)) is None:
-            if not isinstance(cls := find_type(name, self._known), type):
-                raise UnknownClass(name)
-            self._found[name] = cls
-        return cls
-
-    def _object(self, plain: dict[Any, Any], inside: bool) -> Any:
-        if plain[CLASS] is None:
-            return self.revive(plain[VALUE], inside)
-        cls = self._class(plain[CLASS])
+    def _find(self, name: Name) -> _Class:
+        if not isinstance(cls := find_type(name, self._known), type):
+            raise UnknownClass(name)
         is_container = cls.__module__ in ("builtins", "collections", "re") and cls in CONVERSIONS
         is_text = issubclass(cls, str) and cls not in CONVERSIONS  # which fits `str`
-        if not (inside or is_container or is_text or issubclass(cls, self._outer)):
+        fits = is_container or is_text or issubclass(cls, self._outer)
+        self._found[name] = _Class(
+            cls, is_record(cls), BaseModel in cls.__mro__, is_container, fits
+        )
+        return self._found[name]
+
+    def _object(self, plain: dict[Any, Any], inside: bool) -> Any:
+        if (name := plain[CLASS]) is None:
+            return self.revive(plain[VALUE], inside)
+        cls, has_fields, is_model, is_container, fits = self._found.get(name) or self._find(name)
+        if not (inside or fits):
             raise Misfit(cls.__qualname__)
-        if VALUE not in plain and is_record(cls):
-            return self._record(cls, plain)
+        if has_fields and VALUE not in plain:
+            return self._record(cls, plain, is_model)
         if VALUE in plain:
             inner = self.revive(plain[VALUE], inside or not is_container)
             if conversion := CONVERSIONS.get(cls):
@@ -252,29 +266,33 @@ class Reviver:
                 return self._deserialize(cls, inner)
         raise UnknownClass(plain[CLASS])
 
-    def _record(self, cls: Any, plain: dict[Any, Any]) -> Any:
-        attributes = {
-            name: item if type(item) in ATOMS else self.revive(item, True)
-            for name, item in plain.items()
-            if type(name) is str
-        }
-        record = assemble(cls, attributes, plain.get(Mark.ABSENT, ()))
-        if BaseModel in cls.__mro__:
-            extra = self.revive(plain.get(Mark.EXTRA, {}), True)
-            given = (attributes.keys() & shape_of(cls).fields.keys()) | extra.keys()
-            _set(record, "__pydantic_fields_set__", given.difference(plain.get(Mark.UNSET, ())))
-            allowed = extra or cls.model_config.get("extra") == "allow"
-            hidden = {
-                "__pydantic_extra__": extra if allowed else None,
-                "__pydantic_private__": self._privates(cls, plain),
-            }
-            for name, item in hidden.items():
-                if item is not None or not cls.__pydantic_root_model__:  # its class has the None
-                    _set(record, name, item)
+    def _record(self, cls: Any, plain: dict[Any, Any], is_model: bool) -> Any:
+        attributes = {}
+        for name, item in plain.items():
+            if type(name) is str:
+                attributes[name] = item if type(item) in ATOMS else self.revive(item, True)
+        record = assemble(cls, attributes, plain.get(ABSENT, ()))
+        if not is_model:
+            return record
+        given = attributes.keys() & shape_of(cls).fields.keys()
+        if extra := self.revive(plain[EXTRA], True) if EXTRA in plain else None:
+            given.update(extra)
+        else:
+            extra = {} if cls.model_config.get("extra") == "allow" else None
+        if UNSET in plain:
+            given.difference_update(plain[UNSET])
+        has_privates = PRIVATE in plain or cls.__private_attributes__
+        privates = self._privates(cls, plain) if has_privates else None
+        _set(record, "__pydantic_fields_set__", given)
+        is_root = cls.__pydantic_root_model__  # its class has None for these two
+        if extra is not None or not is_root:
+            _set(record, "__pydantic_extra__", extra)
+        if privates is not None or not is_root:
+            _set(record, "__pydantic_private__", privates)
         return record
 
     def _privates(self, cls: type[BaseModel], plain: dict[Any, Any]) -> dict[str, Any] | None:
-        privates: dict[str, Any] = self.revive(plain.get(Mark.PRIVATE, {}), True)
+        privates: dict[str, Any] = self.revive(plain.get(PRIVATE, {}), True)
         for name, declared in cls.__private_attributes__.items():
             if name in privates:
                 continue

@@ -13,8 +13,8 @@ from datetime import date, datetime, time, timedelta
 from enum import Enum
 from functools import lru_cache
 from gc import get_referents
-from itertools import chain, islice
-from operator import attrgetter, length_hint
+from itertools import chain, compress, islice, repeat
+from operator import attrgetter, is_, length_hint
 from typing import Any
 from uuid import UUID
 
@@ -108,11 +108,17 @@ def _repeats(items: Collection[Any]) -> bool:
 def _count_alike(items: Collection[Any], groups: list[Collection[Any]]) -> tuple[int, int] | None:
     """If the items are of one common type: their own bytes, and how many items they hold.
 
-    What they hold is added to `groups`, unless it is too much.
+    What they hold is added to `groups`, unless it is too much. Many items of a few types are added
+    themselves, as a group for each type.
     """
     kind, *others = set(map(type, items))
     if others:
-        return None
+        if len(others) >= _FEW or len(items) < _FEW * (1 + len(others)):
+            return None
+        types = list(map(type, items))
+        for each in {kind, *others} - _SHORT:
+            groups.append(list(compress(items, map(is_, types, repeat(each)))))
+        return 0, 0
     if kind is str or kind is bytes:
         return sum(map(len, items)), 0
     if kind is int:

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from types import MemberDescriptorType
+from types import MemberDescriptorType, NoneType
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -24,6 +24,9 @@ class Shape(NamedTuple):
     slots: dict[str, MemberDescriptorType]
     #: Attributes that the object works out again by itself.
     derived: frozenset[str]
+    #: For a model that has all in its `__dict__`: the fields in order, with the defaults that are
+    #: constants, and the names of the other fields.
+    template: tuple[dict[str, Any], frozenset[str]] | None
 
 
 def is_record(cls: type) -> bool:
@@ -42,7 +45,20 @@ def shape_of(cls: type) -> Shape:
     }
     derived = {name for name, item in members.items() if isinstance(item, cached_property)}
     derived |= {ROW_STATE, "__orig_class__", "__pydantic_private__", "_attrs_cached_hash"}
-    return Shape(dict(_fields(cls)), slots, frozenset(derived))
+    is_simple = BaseModel in cls.__mro__ and not slots and "_sa_class_manager" not in members
+    return Shape(
+        dict(_fields(cls)), slots, frozenset(derived), _template(cls) if is_simple else None
+    )
+
+
+def _template(cls: Any) -> tuple[dict[str, Any], frozenset[str]]:
+    defaults = {name: info.default for name, info in cls.model_fields.items()}
+    others = (
+        name
+        for name, info in cls.model_fields.items()
+        if info.default_factory or type(info.default) not in (NoneType, bool, int, float, str)
+    )
+    return defaults, frozenset(others)
 
 
 def _fields(cls: Any) -> Iterable[tuple[str, Callable[[Any], Any] | None]]:
@@ -85,7 +101,7 @@ def _constant(value: Any, record: Any) -> Any:
 
 def attributes_of(record: Any) -> dict[str, Any]:
     """Its fields and whatever else has been set on it, without a model's extras and privates."""
-    _, slots, derived = shape_of(type(record))  # type: ignore[arg-type]
+    _, slots, derived, _ = shape_of(type(record))  # type: ignore[arg-type]
     found = dict(getattr(record, "__dict__", ()))
     for name, slot in slots.items():
         with suppress(AttributeError):
@@ -111,7 +127,11 @@ def relationships(cls: type) -> Iterable[str]:
 
 def assemble(cls: Any, attributes: dict[str, Any], absent: Iterable[str] = ()) -> Any:
     """An object with these attributes. A field that the class has gained gets its default."""
-    fields, slots, _ = shape_of(cls)
+    fields, slots, _, template = shape_of(cls)
+    if template and not absent and attributes.keys() >= template[1]:
+        model = object.__new__(cls)
+        model.__dict__.update(template[0] | attributes)
+        return model
     related = [name for name in relationships(cls) if name in attributes]
     manager = vars(cls).get("_sa_class_manager")
     record = object.__new__(cls) if manager is None else manager.new_instance()
