@@ -1,27 +1,50 @@
-"""Long lists that a run gives its steps again and again, such as a chat's history.
+"""Long lists that a run or an actor gives its steps again and again, such as a chat's history.
 
 A list argument is identified block by block. So a block whose items are the same objects as at the
 last call, and have not been edited, need not be taken apart, checked and hashed again. A call's
 identity is the same whether or not anything was remembered.
 """
 
-from typing import Any, NamedTuple
+from contextlib import suppress
+from functools import cached_property
+from itertools import count
+from operator import is_
+from typing import Any
 
-from perdure_actors.state.mutations import Watch, same_objects
+from perdure_actors.state.mutations import Watch
 from perdure_streams.codec.codec import Codec
 from perdure_streams.codec.packing import abridged, block_digest
 
 #: Recorded calls are found by their identity, so this is part of the stored format.
 BLOCK = 32
+# A shorter list is as quickly taken apart again.
+SHORTEST = 8
 
 
-class _Block(NamedTuple):
-    """`BLOCK` neighbouring items of a list, with their plain form and its digest."""
+class _Block:
+    """Up to `BLOCK` neighbouring items of a list, as given and validated, and their plain form."""
 
-    items: tuple[Any, ...]
-    watch: Watch
-    plain: list[Any]
-    digest: bytes
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+        self.valid: list[Any] = []
+        self.plain: list[Any] = []
+        self._watch = Watch()
+
+    def begins(self, items: list[Any]) -> bool:
+        """Whether these start with its own, unedited."""
+        same = len(items) >= len(self.items) and all(map(is_, self.items, items))
+        return same and not self._watch.touched()
+
+    def extend(self, items: list[Any], valid: list[Any], plain: list[Any]) -> None:
+        self._watch.add(items)
+        self.items += items
+        self.valid += valid
+        self.plain += plain
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Only for a full one."""
+        return block_digest(self.plain)
 
 
 class _History:
@@ -31,33 +54,47 @@ class _History:
         self.second = second
         self.blocks: list[_Block] = []
         self.plain: list[Any] | None = None
+        self.is_from_another_run = False
 
     def dump(self, codec: Codec, given: list[Any], valid: list[Any]) -> list[Any] | None:
+        if self.is_from_another_run:
+            self._keep_if_as_valid(valid)
         blocks, plain = [], []
-        end = len(given) - len(given) % BLOCK
-        for index, at in enumerate(range(0, end, BLOCK)):
-            items = tuple(given[at : at + BLOCK])
-            block = self.blocks[index] if index < len(self.blocks) else None
-            if block is None or not same_objects(block.items, items) or block.watch.touched():
-                if (part := codec.dump_items(valid[at : at + BLOCK])) is None:
+        for index, at in enumerate(range(0, len(given), BLOCK)):
+            items = given[at : at + BLOCK]
+            is_known = index < len(self.blocks) and self.blocks[index].begins(items)
+            block = self.blocks[index] if is_known else _Block()
+            if (known := len(block.items)) < len(items):
+                if (part := codec.dump_items(new := valid[at + known : at + BLOCK])) is None:
                     return None
-                block = _Block(items, Watch(items), part, block_digest(part))
+                block.extend(items[known:], new, part)
             blocks.append(block)
             plain += block.plain
-        if (tail := codec.dump_items(valid[end:])) is None:
-            return None
-        self.blocks, self.plain = blocks, plain + tail
-        return self.plain
+        self.blocks, self.plain = blocks, plain
+        return plain
+
+    def _keep_if_as_valid(self, valid: list[Any]) -> None:
+        """A validator may go by the run, and this run's replay will remember no other."""
+        blocks, self.blocks, self.is_from_another_run = self.blocks, [], False
+        with suppress(Exception):  # an array's comparison has no truth value
+            self.blocks = [
+                block if block.valid == valid[at : at + len(block.valid)] else _Block()
+                for at, block in zip(count(0, BLOCK), blocks)
+            ]
 
 
 class ListCache(dict[object, _History]):
-    """The long lists that one run last gave its steps, by parameter."""
+    """The long lists that were last given to steps, by parameter. An actor's outlasts its runs."""
 
     __slots__ = ()
 
+    def next_run(self) -> None:
+        for history in self.values():
+            history.is_from_another_run = True
+
     def dump(self, parameter: object, codec: Codec, given: Any, valid: Any) -> list[Any] | None:
         """The plain form of `valid`, which is `given` validated, or None if this is of no help."""
-        if not (type(given) is type(valid) is list and BLOCK <= len(given) == len(valid)):
+        if not (type(given) is type(valid) is list and SHORTEST <= len(given) == len(valid)):
             return None
         history = self.get(parameter)
         # Watching has its cost, so it begins when a list is seen again. A list is known by its
@@ -81,6 +118,6 @@ class ListCache(dict[object, _History]):
         end = len(plain) - len(plain) % BLOCK
         for history in self.values():
             if history.plain is plain:
-                return abridged([block.digest for block in history.blocks], plain[end:])
+                return abridged([b.digest for b in history.blocks[: end // BLOCK]], plain[end:])
         digests = [block_digest(plain[at : at + BLOCK]) for at in range(0, end, BLOCK)]
         return abridged(digests, plain[end:])

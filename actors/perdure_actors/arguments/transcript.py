@@ -10,9 +10,9 @@ nodes. A node is a `Form` and a value, more nodes, or the number of a sequence.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
-from itertools import compress, count, repeat
+from itertools import accumulate, compress, count, repeat
 from operator import is_not, ne
 from typing import Any
 
@@ -43,7 +43,7 @@ FEW = 16
 TINY_BYTES, BLOCK_ITEMS, BYTES_PIECE = 12, 256, 16384
 DEEPEST = 12
 # How much a writer remembers.
-MOST_SEQUENCES, MOST_PIECES, LAST_LISTS = 256, 2**17, 4
+MOST_SEQUENCES, MOST_PIECES, RECENT_LISTS = 256, 2**17, 4
 
 TOO_LARGE = Omitted("too large to record")
 
@@ -62,10 +62,9 @@ class Transcript:
         self.base, self.since, self._next, sequences = stored
         self._sequences = {number: _split(digests) for number, digests in sequences}
         self._size = sum(map(len, self._sequences.values()))
-        # For a piece's digest, a sequence and a place in that. It is made when it is first needed.
-        self._places: dict[bytes, tuple[int, int]] | None = None
-        # The last long lists that were given, with their items' digests, by the first item's id.
-        self._last: dict[int, tuple[Sequence[Any], list[bytes]]] = {}
+        self._places: _Places | None = None  # made when first needed
+        # The last long lists that were given, with their items' digests.
+        self._recent: list[tuple[Sequence[Any], list[bytes]]] = []
 
     def stored(self) -> list[Any]:
         sequences = [[number, b"".join(digests)] for number, digests in self._sequences.items()]
@@ -125,39 +124,44 @@ class Transcript:
                 break
             self._size -= len(sequences.pop(number))
 
-    def _add(self, digests: list[bytes], spans: Iterable[Sequence[int]]) -> int:
+    def _add(self, digests: list[bytes], spans: Sequence[Sequence[int]]) -> int:
         """Remember a sequence, in place of any that it holds the most of. Returns its number."""
         sequences, number = self._sequences, self._next
         copied: dict[int, int] = {}
         for source, _, length in spans:
             if source != NEW:
                 copied[source] = copied.get(source, 0) + length
-        for source, length in copied.items():
-            if 2 * length > len(sequences[source]):
-                self._size -= len(sequences.pop(source))
+        displaced = [source for source, n in copied.items() if 2 * n > len(sequences[source])]
+        for source in displaced:
+            self._size -= len(sequences.pop(source))
         sequences[number], self._next = digests, number + 1
         self._size += len(digests)
         if self._places is not None:
-            self._places.update(_places_in(number, digests))
+            self._places.add(number, digests, spans, displaced[0] if displaced else None)
         return number
 
     def _find(self, digest: bytes) -> tuple[int, int] | None:
         if self._places is None or len(self._places) > 4 * self._size + MOST_SEQUENCES:
-            self._places = {}
-            for number, digests in self._sequences.items():
-                self._places.update(_places_in(number, digests))
-        place = self._places.get(digest)
-        return place if place is not None and place[0] in self._sequences else None
+            self._places = _Places(self._sequences)
+        return self._places.find(digest)
 
-    def _digests_of(self, vault: Vault, pieces: Sequence[Any]) -> list[bytes]:
-        """A history's items are often the very objects that the last call had."""
-        before, known = self._last.pop(id(pieces[0]), ((), [])) if pieces else ((), [])
-        same = next(compress(count(), map(is_not, pieces, before)), min(len(pieces), len(before)))
-        digests = known[:same] + vault.piece_digests(map(pack, pieces[same:]))
-        if len(pieces) >= FEW:
-            self._last[id(pieces[0])] = pieces, digests
-            if len(self._last) > LAST_LISTS:
-                del self._last[next(iter(self._last))]
+    def _digests_of(self, vault: Vault, items: Sequence[Any]) -> list[bytes]:
+        """A history's items are mostly the very objects that an earlier call had in their places.
+
+        It is known by its middle, since its start is often a prompt that is made for each call.
+        """
+        if len(items) < FEW:
+            return vault.piece_digests(map(pack, items))
+        digests: list[bytes] = []
+        for index, (before, known) in enumerate(self._recent):
+            if (middle := len(before) // 2) < len(items) and items[middle] is before[middle]:
+                del self._recent[index]
+                digests = known[: len(items)]
+                for at in compress(count(), map(is_not, items, before)):
+                    (digests[at],) = vault.piece_digests([pack(items[at])])
+                break
+        digests += vault.piece_digests(map(pack, items[len(digests) :]))
+        self._recent = [(items, digests), *self._recent[: RECENT_LISTS - 1]]
         return digests
 
     def _spans_of(self, digests: list[bytes]) -> list[list[int]]:
@@ -183,6 +187,48 @@ class Transcript:
         return whole and self._next - source < MOST_SEQUENCES // 2
 
 
+class _Places:
+    """For a piece's digest, a sequence that has it, and its place in that.
+
+    Places are noted by *line*. A sequence continues the line of one that it displaces, so the
+    pieces that stay where they were, as a growing history's do, are not noted again.
+    """
+
+    def __init__(self, sequences: dict[int, list[bytes]]) -> None:
+        self._sequences = sequences
+        self._places: dict[bytes, tuple[list[int], int]] = {}
+        #: By the number of a sequence. A line holds the number of its last one.
+        self._lines: dict[int, list[int]] = {}
+        for number, digests in sequences.items():
+            self.add(number, digests, [(NEW, 0, len(digests))], None)
+
+    def __len__(self) -> int:
+        return len(self._places) + len(self._lines)
+
+    def add(
+        self,
+        number: int,
+        digests: list[bytes],
+        spans: Sequence[Sequence[int]],
+        displaced: int | None,
+    ) -> None:
+        line = self._lines[number] = [number] if displaced is None else self._lines.pop(displaced)
+        line[0], end = number, len(digests)
+        # Last to first, so that a piece which recurs is known by its first place.
+        for source, start, length in reversed(spans):
+            if source != displaced or start != end - length:
+                places = zip(repeat(line), reversed(range(end - length, end)))
+                self._places.update(zip(reversed(digests[end - length : end]), places, strict=True))
+            end -= length
+
+    def find(self, digest: bytes) -> tuple[int, int] | None:
+        if (place := self._places.get(digest)) is None:
+            return None
+        (number,), at = place
+        digests = self._sequences.get(number, ())
+        return (number, at) if at < len(digests) and digests[at] == digest else None
+
+
 class _Writer:
     """Makes the nodes and the sequences of one entry."""
 
@@ -203,11 +249,7 @@ class _Writer:
             # A piece that is a text of one piece would be found in itself.
             if len(pieces) > is_piece:
                 form, held = Form.TEXT if kind is str else Form.BYTES, self._sequence(pieces)
-        elif (
-            kind in (dict, list, tuple)
-            and depth < DEEPEST
-            and (len(value) >= small or len(pack(value)) >= small)
-        ):
+        elif kind in (dict, list, tuple) and depth < DEEPEST and _packs_to(value, small):
             form, held = self._container(value, small, depth + 1)
         return [form.value, held]
 
@@ -220,14 +262,18 @@ class _Writer:
             return Form.DICT, {key: self.node(item, small, depth) for key, item in value.items()}
         if len(value) < FEW and small == SMALL_IN_A_PIECE:
             return Form.LIST, [self.node(item, small, depth) for item in value]
-        if len(value) > BLOCK_ITEMS and len(pack(value[:BLOCK_ITEMS])) < TINY_BYTES * BLOCK_ITEMS:
+        if len(value) > BLOCK_ITEMS and _are_tiny(value):
             return Form.BLOCKS, self._sequence(_blocks(value, BLOCK_ITEMS))
-        return Form.ITEMS, self._sequence(value, depth)
+        return Form.ITEMS, self._sequence(
+            value, depth, self._transcript._digests_of(self._vault, value)
+        )
 
-    def _sequence(self, pieces: Sequence[Any], depth: int = 0) -> int:
+    def _sequence(
+        self, pieces: Sequence[Any], depth: int = 0, digests: list[bytes] | None = None
+    ) -> int:
         """With a `depth`, the new pieces are searched for what repeats inside them."""
         transcript = self._transcript
-        digests = transcript._digests_of(self._vault, pieces)
+        digests = digests or self._vault.piece_digests(map(pack, pieces))
         spans = transcript._spans_of(digests)
         if transcript._is_recent(spans):
             return spans[0][0]
@@ -259,18 +305,30 @@ def _blocks(value: Any, size: int) -> list[Any]:
     return [value[at : at + size] for at in range(0, len(value), size)]
 
 
-def _places_in(number: int, digests: list[bytes]) -> Iterable[tuple[bytes, tuple[int, int]]]:
-    """Last to first, so that a piece which recurs is known by its first place."""
-    places = zip(repeat(number), reversed(range(len(digests))))
-    return zip(reversed(digests), places, strict=True)
-
-
 def _common(ours: list[bytes], at: int, theirs: list[bytes], start: int) -> int:
     """How many digests are the same from these two places on."""
-    most = min(len(ours) - at, len(theirs) - start)
-    mine = map(ours.__getitem__, range(at, at + most))
-    other = map(theirs.__getitem__, range(start, start + most))
-    return next(compress(count(), map(ne, mine, other)), most)
+    same, stride = 0, FEW
+    while True:
+        mine = ours[at + same : at + same + stride]
+        other = theirs[start + same : start + same + stride]
+        if mine != other or len(mine) < stride:
+            most = min(len(mine), len(other))
+            return same + next(compress(count(), map(ne, mine, other)), most)
+        same, stride = same + stride, min(2 * stride, BLOCK_ITEMS)
+
+
+def _packs_to(value: Any, size: int) -> bool:
+    """Whether a container takes at least this much. A few of a list's items mostly tell."""
+    if len(value) >= size:
+        return True
+    is_long = type(value) is list and len(value) >= FEW
+    return (is_long and len(pack(value[:4])) >= size) or len(pack(value)) >= size
+
+
+def _are_tiny(items: list[Any]) -> bool:
+    """Going by the first block, of which no more is packed than it takes to tell."""
+    sizes = accumulate(len(pack(items[at : at + 4])) for at in range(0, BLOCK_ITEMS, 4))
+    return all(size < TINY_BYTES * BLOCK_ITEMS for size in sizes)
 
 
 def _without_the_largest(plain: dict[str, Any]) -> dict[str, Any]:

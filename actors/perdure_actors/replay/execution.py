@@ -109,7 +109,7 @@ class Execution:
             vault,
         )
         replay = self.replay = Replay(mail.run, journal, registry, vault, started, horizon, known)
-        scope = Scope(registry, vault, definition, self.info, replay, incarnation)
+        scope = Scope(registry, vault, definition, self.info, replay, incarnation, live_state)
         self.context = RunContext(scope, live_state)
         self._value: Any = None
         self._error: BaseException | None = None

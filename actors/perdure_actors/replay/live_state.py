@@ -3,6 +3,8 @@
 from typing import Any
 
 from perdure_actors.api.actor import Actor, with_key
+from perdure_actors.arguments.capture import LastList
+from perdure_actors.arguments.list_cache import ListCache
 from perdure_actors.model.definitions import ActorType
 from perdure_actors.state.tracker import Tracker, load_state
 from perdure_streams.codec.codec import flatten
@@ -56,6 +58,9 @@ class LiveState:
         self._what = f"The state of {kind.name}"
         #: Whether the stream folds to something other than the baseline, so no patch would fit.
         self.adrift = version not in (0, kind.version)
+        #: What is known of the long lists that its steps were given, such as a chat's history.
+        self.list_cache = ListCache()
+        self.last_lists: dict[str, LastList] = {}
 
     @property
     def instance(self) -> Actor:

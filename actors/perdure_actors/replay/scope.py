@@ -13,6 +13,7 @@ from perdure_actors.model.origins import variant_of
 from perdure_actors.replay.call import Call
 from perdure_actors.replay.core import Replay
 from perdure_actors.replay.divergence import changed_default
+from perdure_actors.replay.live_state import LiveState
 from perdure_streams.protocol import commands
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry
@@ -30,14 +31,17 @@ class Scope:
         info: RunInfo,
         replay: Replay,
         incarnation: str,
+        live_state: LiveState | None,
     ) -> None:
         self.registry, self.vault, self.definition = registry, vault, definition
         self.info, self.replay = info, replay
         self._incarnation = incarnation
         #: The values that steps get in place of those that the handler has set.
         self.for_steps: dict[ContextVar[Any], Any] = {}
-        self.list_cache = ListCache()
-        self.last_lists: dict[str, LastList] = {}
+        self.list_cache = live_state.list_cache if live_state else ListCache()
+        self.last_lists: dict[str, LastList] = live_state.last_lists if live_state else {}
+        if self.list_cache:
+            self.list_cache.next_run()
         #: Reasons to look for a forgotten `await` at each call, which is slow: one for each step
         #: that is called and not yet awaited, and one if the handler's own source allows for it.
         self.maybe_forgotten = int(definition.has_dead_ends)

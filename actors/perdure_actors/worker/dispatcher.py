@@ -2,7 +2,6 @@
 
 from itertools import islice
 
-from perdure_actors.arguments.capture import LastList
 from perdure_actors.model.definitions import Definition
 from perdure_actors.model.hooks import RunInfo
 from perdure_actors.model.messages import refusal
@@ -51,8 +50,6 @@ class Dispatcher:
         self.execution: Execution | None = None
         #: The runs begun here whose ends are not yet committed.
         self.runs: dict[str, RunInfo] = {}
-        # Kept from turn to turn, so that a transcript takes apart only the new messages of a chat.
-        self._last_lists: dict[str, LastList] = {}
         #: Whether a handler has run under this lease, and when one last did.
         self.has_run = False
         self.active_at = self.worker.loop.time()
@@ -263,7 +260,6 @@ class Dispatcher:
             fetched.children if fetched else None,
         )  # fmt: skip
         execution.replay.loop.on_fault = self._activation.wake_from_thread
-        execution.context.scope.last_lists = self._last_lists
         actor_log.take_mail()
         self.has_run = True
         self.runs[mail.run], self.state.compact = execution.info, definition.compact

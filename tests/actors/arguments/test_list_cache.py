@@ -66,12 +66,16 @@ def as_dict(text):
         (list[Message], as_dict),
         (list[dict[str, Any]], as_dict),
         (Any, as_dict),
+        (Any, as_model),
     ],
 )
-def test_remembering_changes_neither_the_arguments_nor_the_identity(annotation, make):
+@pytest.mark.parametrize("length", [BLOCK // 2, 3 * BLOCK])
+def test_remembering_changes_neither_the_arguments_nor_the_identity(annotation, make, length):
     signature, histories, rng = signature_of(annotation), ListCache(), random.Random(1)
-    history, seen = [make(str(n)) for n in range(3 * BLOCK)], {}
+    history, seen = [make(str(n)) for n in range(length)], {}
     for _ in range(120):
+        if rng.random() < 0.3:
+            histories.next_run()
         rng.choice(EDITS)(history, rng.randrange(len(history)), make)
         plain, digest = identity(signature, history, histories)
         fresh, fresh_digest = identity(signature, history, ListCache())
@@ -87,6 +91,17 @@ def test_an_unchanged_block_is_not_dumped_again():
     history[-1].text = "edited"
     after = signature.dump((history,), {}, histories)["history"]
     assert after[0] is before[0] and after[-1]["text"] == "edited"
+
+
+def test_a_validator_that_goes_by_the_run_is_not_answered_from_another_run():
+    tenant = ["a"]
+    signature = signature_of(list[Annotated[str, BeforeValidator(lambda text: tenant[0])]])
+    histories, history = ListCache(), ["a"] * (BLOCK + 3)
+    for _ in range(2):
+        signature.dump((history,), {}, histories)
+    tenant[0] = "b"
+    histories.next_run()
+    assert identity(signature, history, histories) == identity(signature, history, ListCache())
 
 
 def test_a_remembered_history_is_refused_as_any_other():

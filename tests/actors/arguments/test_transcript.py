@@ -31,7 +31,7 @@ from perdure_streams.codec.packing import pack
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.redact.sanitizer import Sanitizer
 from perdure_streams.store.operations import reading
-from perdure_streams.vault import Vault
+from perdure_streams.vault import PIECE_DIGEST_BYTES, Vault
 from tests.actors.runs import outcome
 from tests.support.processes import until as eventually
 from tests.support.stored import noise, readable
@@ -201,6 +201,20 @@ async def test_a_chats_transcript_takes_at_most_twice_its_text(app, turns):
             assert asked.arguments == {"system": SYSTEM, "messages": messages[: 2 * turn + 1]}
 
 
+async def test_a_turn_hashes_only_its_new_messages(app, monkeypatch):
+    chat, hashed, digests = chat_of(app).ref("long"), [], Vault.piece_digests
+
+    def counted(vault, pieces):
+        hashed.extend(found := digests(vault, pieces))
+        return found
+
+    monkeypatch.setattr(Vault, "piece_digests", counted)
+    async with app.worker():
+        for run in [await chat.say.send(said(turn)) for turn in range(100)]:
+            await run.result()
+    assert len(hashed) < 100 * 20  # each turn's whole history would be 100 * 100
+
+
 async def test_deleting_a_message_takes_only_its_own_text_from_other_transcripts(app):
     Chat = chat_of(app)
     async with app.worker():
@@ -298,6 +312,20 @@ def test_storage_is_linear_however_a_history_grows(shape):
     sizes = [len(entry.payload) + len(entry.head()) for entry in entries]
     assert sum(sizes[-50:]) < 1.3 * sum(sizes[50:100]) < 50 * 4 * len(said(0))
     assert [reader.read(entry) for entry in entries[::-13]] == calls[::-13]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_writer_follows_lists_that_are_edited_in_turn(seed):
+    dice, vault, writer = random.Random(seed), Vault(bytes(32), Sanitizer()), Transcript()
+    lists, reader = [[*map(turn, range(n, n + 40))] for n in (0, 20, 500)], TranscriptReader(vault)
+    for number in range(200):
+        items = dice.choice(lists)
+        at = dice.choice((0, len(items), dice.randrange(len(items))))
+        items[at : at + dice.randrange(3)] = [turn(1000 + number)] * dice.randrange(1, 3)
+        writer.write(vault, entry := kinds.Arguments("r"), {"history": list(items)})
+        reader.add(entry)
+        assert reader.read(entry) == {"history": items}
+        assert number < 20 or len(entry.digests) <= 4 * PIECE_DIGEST_BYTES
 
 
 @pytest.mark.parametrize("seed", range(8))
