@@ -1,15 +1,17 @@
-"""The marked blocks of docs/performance.md."""
+"""The marked blocks of the pages that hold the measured figures."""
 
 import re
+from pathlib import Path
 
 from benchmarks.processes import ROOT
 
 PAGE = ROOT / "docs" / "performance.md"
+FEATURES_PAGE = ROOT / "benchmarks" / "features" / "README.md"
 
 
-def store(name: str, text: str) -> None:
+def store(path: Path, name: str, text: str) -> None:
     """Replace the block of this name, or add one at the end."""
     begin, end = f"<!-- {name}:begin -->", f"<!-- {name}:end -->"
-    block, page = f"{begin}\n{text}\n{end}", PAGE.read_text()
+    block, page = f"{begin}\n{text}\n{end}", path.read_text()
     page, found = re.subn(f"{begin}.*{end}", lambda _: block, page, flags=re.DOTALL)
-    PAGE.write_text(page if found else f"{page}\n{block}\n")
+    path.write_text(page if found else f"{page}\n{block}\n")

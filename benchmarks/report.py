@@ -88,7 +88,8 @@ def write(results: Results) -> None:
     """Replace each table of the page that has a workload that was run, and the first's chart."""
     for block in dict.fromkeys(workload.block for workload in results.workloads):
         part = results.part(block)
-        header, *rows = _rows(part)
+        # The last column has the targets, which are for the terminal alone.
+        header, *rows = (row[:-1] for row in _rows(part))
         lines = [
             *(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)),
             "",
@@ -98,4 +99,4 @@ def write(results: Results) -> None:
             picture = PAGE.with_suffix(".svg")
             picture.write_text(chart(part))
             lines.insert(0, f"![Each workload's median on each system]({picture.name})\n")
-        store(block, "\n".join(lines))
+        store(PAGE, block, "\n".join(lines))

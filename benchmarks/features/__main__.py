@@ -7,16 +7,17 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks import features
 from benchmarks.features import Figure, measure
-from benchmarks.page import store
+from benchmarks.page import FEATURES_PAGE, store
 
 
-def table(figures: list[Figure]) -> str:
-    rows = ["| What | Measured | Target |", "|---|---:|---|"]
+def table(title: str, figures: list[Figure], *, targets: bool) -> str:
+    rows = [["What", "Measured", "Target"], ["---", "---:", "---"]]
     for figure in figures:
         value = f"{figure.value:,.0f}" if figure.value >= 100 else f"{round(figure.value, 4):.3g}"
         verdict = figure.target + ("" if figure.met else ", **missed**")
-        rows.append(f"| {figure.what} | {value} {figure.unit} | {verdict} |")
-    return "\n".join(rows)
+        rows.append([figure.what, f"{value} {figure.unit}", verdict])
+    lines = (f"| {' | '.join(row if targets else row[:-1])} |" for row in rows)
+    return "\n".join([f"## {title.rstrip('.')}", "", *lines])
 
 
 def main() -> None:
@@ -25,17 +26,16 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"some of: {', '.join(known)}")
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--quick", action="store_true", help="small sizes, to check that they run")
-    how.add_argument("--write", action="store_true", help="update docs/performance.md")
+    how.add_argument("--write", action="store_true", help="update benchmarks/features/README.md")
     options = parser.parse_args()
     if unknown := sorted({*options.names} - {*known}):
         parser.error(f"there is no benchmark {unknown[0]}. There are: {', '.join(known)}")
     for name in options.names or known:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             title, figures = pool.submit(measure, name, options.quick).result()
-        text = f"### {title.rstrip('.')}\n\n{table(figures)}"
-        print(text, end="\n\n", flush=True)
+        print(table(title, figures, targets=True), end="\n\n", flush=True)
         if options.write:
-            store(name, text)
+            store(FEATURES_PAGE, name, table(title, figures, targets=False))
 
 
 if __name__ == "__main__":

@@ -15,9 +15,8 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted(
-    path for pattern in ("*.md", "docs/*.md", "examples/**/*.md") for path in ROOT.glob(pattern)
-)
+PATTERNS = ("*.md", "docs/*.md", "examples/**/*.md", "benchmarks/*/README.md", "tests/*/README.md")
+PAGES = sorted(path for pattern in PATTERNS for path in ROOT.glob(pattern))
 
 
 def name_of(page):
