@@ -59,15 +59,18 @@ def _rows(results: Results) -> list[list[str]]:
     return rows
 
 
-def _notes(results: Results) -> list[str]:
-    floor = "; ".join(f"{name} {with_spread(values)}" for name, values in results.floor.items())
+def _rounds(results: Results) -> str:
     usual = mode(map(results.rounds_of, results.workloads))
     others = ", ".join(
         f"{n} of {w.name}" for w in results.workloads if (n := results.rounds_of(w)) != usual
     )
-    rounds = f"{usual} ({others})" if others else usual
+    return f"{usual} ({others})" if others else str(usual)
+
+
+def _notes(results: Results) -> list[str]:
+    floor = "; ".join(f"{name} {with_spread(values)}" for name, values in results.floor.items())
     return [
-        f"Median (lowest to highest) of interleaved rounds: {rounds}. Ratios are "
+        f"Median (lowest to highest) of interleaved rounds: {_rounds(results)}. Ratios are "
         "taken within a round, and above 1 perdure is better. A dash means not measured.",
         *([f"Floor, p50 ms: {floor}."] if floor else []),
         *(f"{w.name}: {METHODS[w.name]}" for w in results.workloads if w.name in METHODS),
@@ -90,13 +93,12 @@ def write(results: Results) -> None:
         part = results.part(block)
         # The last column has the targets, which are for the terminal alone.
         header, *rows = (row[:-1] for row in _rows(part))
-        lines = [
-            *(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)),
-            "",
-            *(f"- {note}" for note in _notes(part)),
-        ]
+        lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
         if block == MAIN_BLOCK:
             picture = PAGE.with_suffix(".svg")
             picture.write_text(chart(part))
             lines.insert(0, f"![Each workload's median on each system]({picture.name})\n")
+            lines += ["", *(f"- {note}" for note in _notes(part))]
+        else:  # the main table's notes serve the whole page
+            lines += ["", f"Rounds: {_rounds(part)}."]
         store(PAGE, block, "\n".join(lines))

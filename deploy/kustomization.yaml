@@ -15,7 +15,7 @@ labels:
 
 images:
   - name: perdure-app
-    newTag: "0.1.0"
+    newTag: "0.2.0"
 
 configMapGenerator:
   - name: perdure-redis
