@@ -35,9 +35,8 @@ def check_release(release):
 
 
 class Filler:
-    def __init__(self, url):
-        self.office = Office("office", url, faulty=True)
-        self.app, self.run = self.office.app, self.office.app.get_run
+    def __init__(self, office):
+        self.office, self.app, self.run = office, office.app, office.app.get_run
 
     async def start(self, id, task, *args, **options):
         return await task.options(id=id, **options).spawn(*args)
@@ -171,7 +170,7 @@ def fill(url):
         patch("traceback.format_exception", without_folders),
         patch("socket.gethostname", lambda: "host"),
     ):
-        asyncio.run(Filler(url).fill())
+        asyncio.run(Filler(Office("office", url, faulty=True)).fill())
 
 
 if __name__ == "__main__":

@@ -15,9 +15,9 @@ from perdure.ops.archive import Archive, import_app
 from perdure_streams.history.mover import Mover
 from perdure_streams.store.operations import moving, reading
 from tests.format import test_format_1 as narrow
-from tests.format import test_format_1_wide as wide
+from tests.format import test_wide as wide
 from tests.format.program import SEAL_KEY, Shop
-from tests.format.test_format_1_wide import model  # noqa: F401
+from tests.format.test_wide import model  # noqa: F401
 from tests.format.wide_program import Office
 from tests.support.history import keys, rows
 from tests.support.processes import until
@@ -117,6 +117,7 @@ async def test_the_shop_moves_and_goes_on(old_server, history, in_place):
 async def test_the_office_moves_and_goes_on(old_server, history, model, in_place):  # noqa: F811
     server = old_server(in_place and wide.LOG, wide.SEAL_KEY)
     office = Office("office", server.url)
+    office.format = 1
     if not in_place:
         await import_app(office.app, wide.FILE)
     async with office.app:

@@ -58,8 +58,8 @@ def script(request):
 class Office:
     """`effects` lists the steps that this copy has started. In a `faulty` one some hang or fail."""
 
-    def __init__(self, name, url, faulty=False):
-        self.app, self.faulty, self.effects = App(name, url), faulty, []
+    def __init__(self, name, url, faulty=False, app=None):
+        self.app, self.faulty, self.effects = app or App(name, url), faulty, []
         self.unblock = threading.Event()
 
         @step

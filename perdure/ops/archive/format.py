@@ -13,14 +13,16 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
 
 import msgpack
 from pydantic import ConfigDict, TypeAdapter
 
 from perdure_streams.errors import Unreadable
-from perdure_streams.protocol.entries import FORMAT, Entry, decode
+from perdure_streams.protocol.entries import FORMAT, Entry, decode, patch_of
 from perdure_streams.protocol.limits import MIB
+from perdure_streams.protocol.references import is_reference, value_id
 from perdure_streams.redact.sanitizer import Sanitizer
 from perdure_streams.store.admin.moved import as_in_redis
 from perdure_streams.store.admin.records import VALUE, Record
@@ -142,11 +144,16 @@ class Archive:
     def entries(self, run: str | None = None, address: str | None = None) -> Iterator[Entry]:
         """The entries of a run, of an actor, or of all. Each actor's come in their order."""
         wanted = None if run is None else run.encode()
-        for kind, subject, items in self.records():
-            if kind == "entries" and address in (None, subject):
-                for at in range(0, len(items), 6):
-                    if wanted in (None, items[at + 2]):
-                        yield decode(int(items[at][2:]), *items[at + 1 : at + 6])
+        with closing(_LargeValues(self)) as values:
+            for kind, subject, items in self.records():
+                if kind == "entries" and address in (None, subject):
+                    for at in range(0, len(items), 6):
+                        if wanted in (None, items[at + 2]):
+                            entry = decode(int(items[at][2:]), *items[at + 1 : at + 6])
+                            entry.payload = values.resolved(entry.payload)
+                            if patch := patch_of(entry):
+                                patch[2] = values.resolved(patch[2])
+                            yield entry
 
     def vault(self, seal_key: str) -> Vault:
         """Its `open(entry.payload)` gives an exact value. Its `sanitizer` is the app's."""
@@ -210,3 +217,30 @@ class Archive:
 
     def _too_new(self) -> Unreadable:
         return Unreadable(f"{self.path} was written by a later release. Upgrade perdure.")
+
+
+class _LargeValues:
+    """They come after the entries that refer to them, so they are copied to a scratch file."""
+
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+        self._file: IO[bytes] | None = None
+        #: By a value's id: where each of its parts starts, and its size.
+        self._parts: dict[str, list[tuple[int, int]]] = {}
+
+    def resolved(self, payload: bytes) -> bytes:
+        if not is_reference(payload):
+            return payload
+        if self._file is None:
+            self._file = TemporaryFile()  # noqa: SIM115 (`close` closes it)
+            for kind, value, items in self._archive.records():
+                if kind == VALUE:
+                    place = self._file.tell(), self._file.write(items[1])
+                    self._parts.setdefault(value, []).append(place)
+            self._file.flush()
+        parts, number = self._parts.get(value_id(payload), ()), self._file.fileno()
+        return b"".join(os.pread(number, size, start) for start, size in parts)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()

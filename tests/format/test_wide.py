@@ -1,16 +1,19 @@
-"""Every release must open 1.wide.perdure and 1.wide.aof, and finish their runs as 0.1.0 would."""
+"""Every release must open the files 1.wide.* and 2.*, and finish their runs as their own would."""
 
 import hashlib
 import re
 import shutil
 import time
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import perdure
-from perdure import Budget, Conflict, NotDurable, RunCancelled, Usage
+from perdure import Budget, Conflict, NotDurable, Omitted, RunCancelled, Usage
 from perdure.ops.archive import Archive, import_app
+from tests.format.program_2 import SCAN, SYSTEM, LaterOffice, letter
 from tests.format.wide_program import LATER, SEAL_KEY, Office, Query, script
 from tests.support.model_server import TOKENS, ModelServer
 from tests.support.processes import until
@@ -18,9 +21,15 @@ from tests.support.servers import RedisServer
 
 FILE = Path(__file__).with_name("1.wide.perdure")
 LOG = FILE.with_suffix(".aof")
+FILE_2 = FILE.with_name("2.perdure")
 SHA256 = {
     FILE: "2a8b982dcb03178502d321e5d4f001a262cc8fd6af94f678964da5f750b3820e",
     LOG: "2b2d2a24e8d63711306eced515e1410b1749acb013bd3737d7cb0f1432557386",
+    FILE_2: "8befdccddef309ec00a821036625ffdafaeac558b8af87a0cf9a45b6c8f4d26e",
+    FILE_2.with_suffix(".aof"): "1f50bc2b3960206218ccf7e2d5e82a9b692c98b23afd43f5325c0ccdcb832abe",
+    FILE_2.with_suffix(
+        ".sqlite"
+    ): "4215b669c32904fe8bba461d9a5f030f5ef42bd6fbc48accd1efcf33976fb7fa",
 }
 #: What these waiting runs return once the signal `go` has brought a "!" to all but the tree.
 WAITING = {
@@ -46,6 +55,8 @@ WAITING = {
     "drawing": "SAME TRUE!",
     "tree": "RESTARTED!1 STEADY!0",
 }
+#: Under the rules of format 2, timers with one deadline fire together.
+WAITING_2 = WAITING | {"tied": "TIED 2!"}
 FAILED = {
     "denied": perdure.Denied,
     "unknown": perdure.OutcomeUnknown,
@@ -64,9 +75,10 @@ def test_the_files_are_the_originals(path):
     assert hashlib.sha256(path.read_bytes()).hexdigest() == SHA256[path]
 
 
-def test_every_payload_opens_and_no_traceback_has_a_folder():
-    archive = Archive(FILE)
-    assert archive.header.format == 1
+@pytest.mark.parametrize(("format", "path"), [(1, FILE), (2, FILE_2)])
+def test_every_payload_opens_and_no_traceback_has_a_folder(format, path):
+    archive = Archive(path)
+    assert archive.header.format == format
     vault = archive.vault(SEAL_KEY)
     text = str([vault.open(entry.payload) for entry in archive.entries() if entry.payload])
     files = re.findall(r'File "([^"]*)"', text)
@@ -83,26 +95,31 @@ def model(monkeypatch):
         yield server
 
 
-@pytest.fixture
-def old_server():
-    server = RedisServer()
-    shutil.copy(LOG, server.folder / "appendonly.aof")
-    with server:
-        yield server
+PLACES = [(1, "in place"), (1, 1), (1, 4), (2, "in place"), (2, 4)]
+only_format_2 = pytest.mark.parametrize("office", PLACES[3:], indirect=True, ids=str)
 
 
-@pytest.fixture(params=["in place", 1, 4])
-async def office(request, app, old_server, model, monkeypatch):
-    if request.param == "in place":
-        monkeypatch.setenv("PERDURE_SEAL_KEY", SEAL_KEY)
-        office = Office("office", old_server.url)
-    else:
-        monkeypatch.setenv("PERDURE_PARTITIONS", str(request.param))
-        monkeypatch.setenv("PERDURE_OLD_SEAL_KEY", SEAL_KEY)
-        office = Office(app.name, app.url)
-        await import_app(office.app, FILE)
-    async with office.app:
-        yield office
+@pytest.fixture(params=PLACES, ids=str)
+async def office(request, app, model, monkeypatch, tmp_path):
+    format, place = request.param
+    file, history = (FILE, FILE_2)[format - 1], tmp_path / "history.sqlite"
+    program = Office if format == 1 else partial(LaterOffice, history=f"sqlite:///{history}")
+    with ExitStack() as stack:
+        if place == "in place":
+            old_server = RedisServer()
+            shutil.copy(file.with_suffix(".aof"), old_server.folder / "appendonly.aof")
+            if format == 2:
+                shutil.copy(file.with_suffix(".sqlite"), history)
+            monkeypatch.setenv("PERDURE_SEAL_KEY", SEAL_KEY)
+            office = program("office", stack.enter_context(old_server).url)
+        else:
+            monkeypatch.setenv("PERDURE_PARTITIONS", str(place))
+            monkeypatch.setenv("PERDURE_OLD_SEAL_KEY", SEAL_KEY)
+            office = program(app.name, app.url)
+            await import_app(office.app, file)
+        office.format, office.file = format, file
+        async with office.app:
+            yield office
 
 
 async def failure(run):
@@ -157,7 +174,9 @@ async def test_its_runs_finish_and_repeat_no_step(office, model):
     async with app.worker():
         for id in (*(WAITING.keys() - {"tree"}), "cleaning"):
             await run(id).signal("go", "!")
-        assert {id: await run(id).result() for id in WAITING} == WAITING
+        assert {id: await run(id).result() for id in WAITING} == (WAITING, WAITING_2)[
+            office.format - 1
+        ]
         assert type(await failure(run("cleaning"))) is RunCancelled
 
         for request in await app.approvals.pending():
@@ -186,7 +205,7 @@ async def test_its_runs_finish_and_repeat_no_step(office, model):
 
 
 async def test_the_runs_of_its_killed_worker_finish(office):
-    if time.time() < Archive(FILE).header.time / 1000:
+    if time.time() < Archive(office.file).header.time / 1000:
         pytest.skip("This machine's clock is behind the archive's.")
     run = office.app.get_run
     async with office.app.worker():
@@ -196,3 +215,56 @@ async def test_the_runs_of_its_killed_worker_finish(office):
         assert await run("permit holder").result() == "PERMIT HOLDER"
         assert type(await failure(run("begun"))) is perdure.OutcomeUnknown
     assert sorted(office.effects) == sorted(AFTER_THE_KILL)
+
+
+@only_format_2
+async def test_transcripts_projects_schedules_and_versions_can_be_read(office):
+    app, run = office.app, office.app.get_run
+    lines = (await app.state(office.Desk, "long")).lines
+    assert [line.text for line in lines[::2]] == [letter(number) for number in range(31)]
+    assert (await run("Desk/long~2").steps())[0].arguments == {"system": SYSTEM, "lines": lines[:5]}
+    later = (await run("Desk/long~29").steps())[0].arguments["lines"]
+    assert [at for at, line in enumerate(later) if isinstance(line, Omitted)] == [5, 6]
+    assert (await app.state(office.Desk, "other")).lines == lines[:42]
+    assert (await run("keeping").steps())[0].arguments == {"data": SCAN}
+    asked = (await run("clerk").steps())[0].arguments
+    assert "A1" in str(asked["messages"]) and "look_up" in str(asked["tools"])
+
+    project = await app.projects.get("acme")
+    assert (project.weight, project.budget) == (2, Budget(tokens=10**6))
+    assert (await app.usage(project="acme"))["acme"].tokens >= 29 * 29
+    (schedule,) = await app.schedules("acme")
+    assert (schedule.id, schedule.tz, schedule.paused) == ("leap day", "Europe/Oslo", True)
+    assert [each.id async for each in app.runs(tags={"order": "17"})] == ["pinned"]
+    assert [(each.name, each.runs) for each in await app.versions.list()] == [("one", 1)]
+    assert (await run("fork").status()).forked_from == "story"
+
+
+@only_format_2
+async def test_the_runs_that_use_what_format_2_added_finish(office, model):
+    app, run = office.app, office.app.get_run
+    drawn, _, _, own_key = [each.result for each in (await run("story").steps())[:4]]
+    child_key = await run((await run("story").status()).children[0]).result()
+    question = await anext(e async for e in run("posting").events() if e.name == "interrupt")
+    results = {
+        "pinned": "PINNED!",
+        "keeping": "KEPT TRUE URGENT 3!",
+        "requesting": "LOOK_UP!",
+        "Desk/busy~taker": "first second!",
+        "fork": [drawn, "GIVEN!", "wired 5", own_key, child_key],
+    }
+    async with app.worker():
+        for id in (*results, "rewound"):
+            await run(id).signal("go", "!")
+        await run("posting").signal(question.data["signal"], "?")
+        await run("Desk/kept~1").resume()
+        results |= {"Desk/busy~taken": "first second!", "posting": "about owls?", "Desk/kept~1": 1}
+        assert {id: await run(id).result() for id in results} == results
+        assert (await run("rewound").result())[1:3] == ["TOLD!", "wired 5"]
+        last = await office.Desk.ref("long").say.send("more")
+        assert await last.result() == 64
+        lines = (await app.state(office.Desk, "long")).lines
+        assert (await last.steps())[0].arguments["lines"] == lines[:-1]
+    new = [*["key own", "key child", "story"] * 2, "stumble", "answer"]
+    assert sorted(each for each in office.effects if each not in AFTER_THE_KILL) == sorted(new)
+    assert model.turns() == []
