@@ -4,7 +4,8 @@ Inherited entries keep their numbers and times, since replay's order and clock c
 After them come a `Branch`, the actor's state and the records of later effects.
 """
 
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from typing import Any
 
 from perdure_actors import fixes
@@ -12,10 +13,11 @@ from perdure_actors.api.run import NO_RESULT
 from perdure_actors.arguments.transcript import Transcript
 from perdure_actors.client.queries import read_actor_log
 from perdure_actors.client.records import StoredRun, declared_step
-from perdure_actors.client.rewinding import go_back, stopped_at
+from perdure_actors.client.rewinding import borrowed_runs, go_back, stopped_at
 from perdure_actors.model.definitions import Registry
 from perdure_actors.model.messages import refusal
 from perdure_actors.replay.journal import SIDE
+from perdure_actors.replay.rewinds import Borrowed, Heritage
 from perdure_streams.codec.codec import codec_for
 from perdure_streams.errors import InvalidArguments
 from perdure_streams.protocol import commands, constants
@@ -67,6 +69,7 @@ class Fork:
         identity = ["fork", run.record.id, at, self._stand_in]
         self._digest = "" if id is None else self._vault.digest(identity).hex()
         self._options = self._own_options()
+        self._pinned = 0
 
     def _plain(self, result: object) -> Any:
         """The worker validates it. So does this, for a quick error, if it has the step's code."""
@@ -93,6 +96,7 @@ class Fork:
             "session": record.session,
             "tags": record.tags,
             "once": record.once,
+            constants.RUN_PINNED: str(self._pinned or ""),
             "priority": str(self._options.get("priority") or ""),
             constants.RUN_UNDER_CEILING: "1" if constants.CARRIED_CEILINGS in self._options else "",
         }
@@ -104,7 +108,7 @@ class Fork:
 
     async def entries(self, policy: str) -> list[Entry]:
         run, journal = self._run, self._run.journal
-        state = await self._state()
+        state, borrowed = await self._state(), await borrowed_runs(run)
         resume = await go_back(self._registry, run, self._step, policy, True, bool(self._stand_in))
         assert resume.rewind is not None
         cut, attempts, arguments = resume.rewind["at"], run.attempts(), await run.arguments()
@@ -112,7 +116,7 @@ class Fork:
             journal.outcomes.pop(self._step.key, None)
             journal.spare.discard(self._step.key)
         inherited = {entry.seq: entry for entry in self._surroundings(cut)}
-        later: list[Entry] = [self._branch(cut, policy), *state]
+        later: list[Entry] = [self._branch(cut, policy, borrowed), *state]
         transcript = Transcript()
         records = [*journal.issued.values(), *journal.outcomes.values()]
         for record in sorted(records, key=lambda each: (each.key in journal.spare, each.seq)):
@@ -134,10 +138,19 @@ class Fork:
                 inherited |= {entry.seq: entry for entry in group}
             else:
                 later += group
+        self._pinned = self._pinned_among(inherited.values())
         now = run.store.batcher(partition_at(run.store, run.record.actor)).now()
         return [replace(inherited[seq], run=self.id) for seq in sorted(inherited)] + [
             replace(entry, run=self.id, seq=seq, time=now) for seq, entry in enumerate(later, cut)
         ]
+
+    def _pinned_among(self, inherited: Iterable[Entry]) -> int:
+        """The number of the last event of the kind that the original's status shows."""
+        run = self._run
+        tags = [e.tag for e in run.entries if type(e) is kinds.Event and e.seq == run.record.plan]
+        return max(
+            (e.seq for e in inherited if type(e) is kinds.Event and e.tag in tags), default=0
+        )
 
     def _surroundings(self, cut: int) -> list[Entry]:
         """The inherited entries that are not the records of calls."""
@@ -163,13 +176,22 @@ class Fork:
                 found.append(entry)
         return [entry for entry in found if entry.seq < cut]
 
-    def _branch(self, cut: int, policy: str) -> kinds.Branch:
+    def _branch(self, cut: int, policy: str, borrowed: dict[str, Borrowed]) -> kinds.Branch:
         run, journal, step = self._run, self._run.journal, self._step
-        journal.lineage = journal.lineage or run.seed
         resumes = [[entry.seq, entry.time] for entry in journal.interrupts if entry.seq < cut]
         seed = next((branch.seed for branch in journal.branches if branch.seq > cut), run.seed)
         branch = kinds.Branch("", step.key, policy, seed=seed, step=step.name)
-        branch.heritage = journal.heritage() | {"resumes": resumes}
+        heritage = Heritage(
+            spare=sorted(journal.spare),
+            earlier={key: journal.once_steps.get(key, []) for key in sorted(journal.earlier)},
+            voided=sorted(journal.voided - journal.twins.keys()),
+            repeatable=sorted(journal.repeatable | journal.twins.keys()),
+            elsewhere=journal.elsewhere.steps if journal.elsewhere else [],
+            twin=[journal.lineage or run.seed, journal.twins],
+            resumes=resumes,
+            borrowed={run_id: list(about) for run_id, about in borrowed.items()},
+        )
+        branch.heritage = asdict(heritage)
         for plain in self._stand_in:
             branch.payload = self._vault.seal(plain, "The fork's result")
         return branch

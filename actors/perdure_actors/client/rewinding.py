@@ -21,7 +21,8 @@ from perdure_actors.errors import ForkRefused, ResumeRefused, RunNotFound
 from perdure_actors.model.definitions import Registry
 from perdure_actors.model.messages import refusal
 from perdure_actors.replay import journal as verbs
-from perdure_actors.replay.journal import RELEASE, SIDE, Journal, Rewind, Twin
+from perdure_actors.replay.journal import RELEASE, SIDE, Journal
+from perdure_actors.replay.rewinds import Borrowed, Rewind, Twin
 from perdure_streams.errors import InvalidArguments
 from perdure_streams.protocol import constants
 from perdure_streams.protocol import entries as kinds
@@ -90,6 +91,20 @@ async def go_back(
     return resume
 
 
+async def borrowed_runs(run: StoredRun) -> dict[str, Borrowed]:
+    """The runs that it has started, as a fork of it is to know them."""
+    journal, found = run.journal, {}
+    asks = [ask for ask in _children(journal) if ask.subject not in journal.borrowed]
+    records = await reading.run_records(run.store, [ask.subject for ask in asks])
+    for ask in asks:
+        child = records.get(ask.subject)
+        once = _once_under(run, ask, child)
+        is_done = child.phase == constants.PHASE_DONE if child else _has_outcome(journal, ask)
+        is_at_work = child is not None and not child.finished
+        found[ask.subject] = Borrowed(is_at_work or (is_done and bool(once)), once)
+    return journal.borrowed | found
+
+
 class _Planner:
     """Makes one `Rewind`, or says why there can be none."""
 
@@ -150,20 +165,23 @@ class _Planner:
         journal, rewind = self._journal, self._rewind
         asks = _children(journal)
         records = await reading.run_records(self._run.store, [ask.subject for ask in asks])
-        inherited = set()
+        kept = set()
         for ask in asks:
             if self._is_earlier(ask):
                 self._check_finished(ask, records.get(ask.subject))
-                inherited.add(ask.subject)
                 if (reply := journal.outcomes.get(ask.key)) and not self._is_earlier(reply):
                     rewind.kept[ask.key] = []
             else:
                 await self._place_later(ask, records.get(ask.subject))
+            if ask.key not in rewind.twins:
+                kept.add(ask.subject)
         for key, watch in journal.issued.items():
-            # A fork may outlive such a child, which is deleted with the original.
-            if isinstance(watch, kinds.Ask) and watch.verb == verbs.WATCH:
+            # A fork may outlive such a child, which is deleted with the original. Nor may it
+            # resume one that failed.
+            if isinstance(watch, kinds.Ask) and watch.verb == verbs.WATCH and watch.subject in kept:
                 reply = journal.outcomes.get(key)
-                if watch.subject in inherited and _succeeded(reply) and not self._is_earlier(reply):
+                is_final = _succeeded(reply) or (self._forking and reply is not None)
+                if is_final and not self._is_earlier(reply):
                     rewind.kept[key] = []
         # Those that an attempt before a fresh start left, and that no call has taken over.
         started = {ask.subject for ask in asks}
@@ -189,20 +207,25 @@ class _Planner:
             )
 
     async def _place_later(self, ask: kinds.Ask, child: RunRecord | None) -> None:
-        rewind, reply = self._rewind, self._journal.outcomes.get(ask.key)
-        # Of a child that has gone, all that is known is what began anywhere under this run.
-        known = self._journal.once_steps.get(ask.key)
-        once = child.once.split() if child and not child.is_tombstone else known
-        once = self._run.record.once.split() if once is None else once
-        has_outcome = ask.verb == verbs.TELL or _succeeded(reply)
+        rewind, once = self._rewind, _once_under(self._run, ask, child)
         is_own = child is None or self._is_own(child)
-        if has_outcome and (
-            not is_own or (once and (not child or child.phase == constants.PHASE_DONE))
-        ):
+        is_done = child is not None and child.phase == constants.PHASE_DONE
+        is_unanswered = ask.verb != verbs.TELL and ask.key not in self._journal.outcomes
+        if is_unanswered and is_done and not is_own:
+            if not self._forking:
+                return  # the same call has the same id, so it finds that run again
+            await self._add_answer(ask)
+        if _has_outcome(self._journal, ask) and (not is_own or (once and (not child or is_done))):
             rewind.kept[ask.key] = once
         else:
             rewind.elsewhere += once
             rewind.twins[ask.key] = await self._twin_of(ask.subject)
+
+    async def _add_answer(self, ask: kinds.Ask) -> None:
+        """That of a run which succeeded when this one had ended, and so could not be told."""
+        end = (await StoredRun.read(self._run.store, ask.subject)).entries[-1]
+        status, payload = (end.name, end.payload) if ask.verb == verbs.CALL else ("ok", b"")
+        self._journal.add(kinds.Reply(ask.run, ask.key, status, payload, ask.seq, ask.time))
 
     async def _twin_of(self, run_id: str) -> Twin:
         try:
@@ -224,6 +247,20 @@ def _children(journal: Journal) -> list[kinds.Ask]:
     """The records with which the run started tasks and sent messages."""
     asks = (e for e in journal.issued.values() if isinstance(e, kinds.Ask))
     return [ask for ask in asks if ask.name and ask.verb in verbs.STARTING]
+
+
+def _once_under(run: StoredRun, ask: kinds.Ask, child: RunRecord | None) -> list[str]:
+    """The at-most-once steps that began in a child or under it."""
+    if child and not child.is_tombstone:
+        return child.once.split()
+    if borrowed := run.journal.borrowed.get(ask.subject):
+        return borrowed.once
+    # Of a child that has gone, all that is known is what began anywhere under this run.
+    return run.journal.once_steps.get(ask.key, run.record.once.split())
+
+
+def _has_outcome(journal: Journal, ask: kinds.Ask) -> bool:
+    return ask.verb == verbs.TELL or _succeeded(journal.outcomes.get(ask.key))
 
 
 def _acts(journal: Journal) -> list[Entry]:

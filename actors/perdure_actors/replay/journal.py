@@ -3,11 +3,12 @@
 import sys
 from collections import Counter, deque
 from collections.abc import Container, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from perdure_actors.replay import rules
+from perdure_actors.replay.rewinds import Borrowed, Heritage, Rewind, Twin
 from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.constants import CARRIED_TWIN
 from perdure_streams.protocol.entries import Entry
@@ -47,26 +48,6 @@ _FOREIGN = {
 }
 
 
-#: What the idempotency keys of a run's steps derive from, and the same for its children by key.
-Twin = list[Any]
-
-
-@dataclass
-class Rewind:
-    """How a run goes back to before a step. client/rewinding.py works it out."""
-
-    #: The records from this position on are dropped, but for those of effects.
-    at: int
-    #: The keys of earlier calls that are made again, such as the approval of a later step.
-    again: list[str] = field(default_factory=list)
-    #: The later calls of other runs that keep their outcomes, each with the at-most-once steps
-    #: that began under it.
-    kept: dict[str, list[str]] = field(default_factory=dict)
-    #: The at-most-once steps that began under the other later children, and those children.
-    elsewhere: list[str] = field(default_factory=list)
-    twins: dict[str, Twin] = field(default_factory=dict)
-
-
 def outlasts(entry: Entry, end: kinds.Continue | kinds.End) -> bool:
     """Whether an attempt that closed with this continue or end had left the entry unread."""
     seen, unread = end.seen or 0, end.unread or {}
@@ -79,7 +60,8 @@ class Journal:
     """Fed the run's entries in order. A resume or a continue rewrites what came before it."""
 
     __slots__ = (
-        "_end", "_policy_since", "_undecided", "aliases", "birth", "branches", "children",
+        "_end", "_policy_since", "_undecided", "aliases", "birth", "borrowed", "branches",
+        "children",
         "claimed", "compensated", "copies", "drains", "earlier", "elsewhere", "interrupts",
         "issued", "last_own", "last_start", "lineage", "message", "once_steps", "outcomes",
         "parked", "policy", "repeatable", "restarted", "retries", "side_holds", "signals", "spare",
@@ -142,6 +124,8 @@ class Journal:
         self.twins: dict[str, Twin] = {}
         #: For a child that a rewind has dropped, that rewind's number: the child gets a new id.
         self.restarted: dict[str, int] = {}
+        #: In a fork, the runs that its originals started, by id.
+        self.borrowed: dict[str, Borrowed] = {}
         #: The points at which it was forked, and the last if its result has yet to stand in.
         self.branches: list[kinds.Branch] = []
         self.stand_in: kinds.Branch | None = None
@@ -326,7 +310,7 @@ class Journal:
                 self.outcomes[key] = kinds.Reply(
                     record.run, key, "ok", b"", record.seq, record.time
                 )
-        void = set(listed) - once
+        void = {key for key in set(listed) - once if not self._is_inherited_call(key)}
         void |= {key for key in self.outcomes if SIDE in key}
         void |= {key for key, record in self.issued.items() if self._lapsed(key, record, void)}
         self.voided |= void
@@ -343,8 +327,7 @@ class Journal:
         self.earlier |= (self.spare & once) | {key for key in rewind.kept if rewind.kept[key]}
         self.restarted |= dict.fromkeys(rewind.twins, entry.seq)
         self.twins = self.twins | rewind.twins
-        if steps := rewind.elsewhere + (self.elsewhere.steps if self.elsewhere else []):
-            self.elsewhere = kinds.Elsewhere(entry.run, "", " ".join(steps), b"", entry.seq)
+        self._note_elsewhere(entry, rewind.elsewhere)
         self._drop_signals({seq for seq in self.taken_signals(end) if seq > rewind.at})
         self.drains = {drain: seen for drain, seen in self.drains.items() if seen < rewind.at}
         self.claimed = {key: at for key, at in self.claimed.items() if key not in later}
@@ -352,30 +335,30 @@ class Journal:
         self.children, self.stand_in, self.voided = {}, None, self.voided | dropped
         self._drop(dropped)
 
-    def heritage(self) -> dict[str, Any]:
-        """What a fork needs besides its records. No call of it may revive the original's child."""
-        return {
-            "spare": sorted(self.spare),
-            "earlier": {key: self.once_steps.get(key, []) for key in sorted(self.earlier)},
-            "voided": sorted(self.voided - self.twins.keys()),
-            "repeatable": sorted(self.repeatable | self.twins.keys()),
-            "elsewhere": self.elsewhere.name if self.elsewhere else "",
-            "twin": [self.lineage, self.twins],
-        }
+    def _note_elsewhere(self, entry: Entry, steps: list[str]) -> None:
+        if names := sorted({*steps, *(self.elsewhere.steps if self.elsewhere else ())}):
+            self.elsewhere = kinds.Elsewhere(entry.run, "", " ".join(names), b"", entry.seq)
 
     def _branch(self, entry: kinds.Branch) -> None:
         self.branches.append(entry)
-        if (heritage := entry.heritage) is None:  # the run was itself a fork when it was forked
+        if entry.heritage is None:  # the run was itself a fork when it was forked
             return
+        heritage = Heritage(**entry.heritage)
         self._decide(entry)
-        self.spare, self.earlier = set(heritage["spare"]), set(heritage["earlier"])
-        self.voided, self.repeatable = set(heritage["voided"]), set(heritage["repeatable"])
-        self.once_steps.update(heritage["earlier"])
-        self.lineage, self.twins = heritage["twin"]
-        if steps := heritage["elsewhere"]:
-            self.elsewhere = kinds.Elsewhere(entry.run, "", steps, b"", entry.seq)
-        self.interrupts += (kinds.Resume(entry.run, "", "", b"", *at) for at in heritage["resumes"])
+        self.spare, self.earlier = set(heritage.spare), set(heritage.earlier)
+        self.voided, self.repeatable = set(heritage.voided), set(heritage.repeatable)
+        self.once_steps.update(heritage.earlier)
+        self.lineage, self.twins = heritage.twin
+        self.borrowed = {run: Borrowed(*about) for run, about in heritage.borrowed.items()}
+        self._note_elsewhere(entry, heritage.elsewhere)
+        for seq, time in heritage.resumes:
+            self.interrupts.append(kinds.Resume(entry.run, "", "", b"", seq, time))
         self.stand_in, self.last_start = entry if entry.payload else None, 0
+
+    def _is_inherited_call(self, key: str) -> bool:
+        """Whether a fork's original made this call of a run. Made again, it would start another."""
+        ask = self.issued.get(key) if self.branches else None
+        return isinstance(ask, kinds.Ask) and ask.verb == CALL and ask.seq < self.branches[-1].seq
 
     def _start_afresh(self, entry: Entry, once: set[str]) -> None:
         self._reset(entry)
@@ -383,11 +366,25 @@ class Journal:
         self.taken = []  # they have gone back to the mailbox
         steps = {key for key, record in self.outcomes.items() if isinstance(record, kinds.Step)}
         self.earlier, self.repeatable = once, (self.repeatable | steps) - once
-        for key, record in self.issued.items():
-            if isinstance(record, kinds.Ask) and record.name and record.verb in STARTING:
-                self.children[key] = record
+        elsewhere = []
+        for key, ask in self.issued.items():
+            if not isinstance(ask, kinds.Ask):
+                continue
+            borrowed = self.borrowed.get(ask.subject)
+            is_kept = borrowed and borrowed.is_kept and (ask.verb == TELL or key in self.outcomes)
+            if is_kept and ask.verb in (*STARTING, WATCH):
+                self.spare.add(key)
+            if ask.name and ask.verb in STARTING:
                 self.repeatable.add(key)
-        self._drop((self.outcomes.keys() | self.issued.keys()) - once)
+                if borrowed is None:
+                    self.children[key] = ask
+                elif not is_kept:
+                    elsewhere += borrowed.once
+                elif borrowed.once:
+                    self.earlier.add(key)
+                    self.once_steps[key] = borrowed.once
+        self._note_elsewhere(entry, elsewhere)
+        self._drop((self.outcomes.keys() | self.issued.keys()) - self.spare)
 
     def taken_signals(self, end: kinds.End | None) -> set[int]:
         """What was meant for one attempt, such as the approval of a draft, is not for the next."""

@@ -102,8 +102,10 @@ class Messenger:
         except Unreadable as error:
             await self._scope.park(str(error))
 
-    def _revive(self, call: Call, taken_over: bool = False) -> str:
+    def _revive(self, call: Call, run_id: str, taken_over: bool = False) -> str:
         """After a resume, the child whose failure ended this run is tried again too."""
+        if run_id in self.replay.journal.borrowed:
+            return commands.AS_IT_IS
         if call.key in self.replay.journal.voided:
             return commands.REVIVE
         if taken_over:
@@ -141,7 +143,7 @@ class Messenger:
             unique = self._scope.unique(f"{call.key} {rewind}" if rewind else call.key)
             run_id = earlier or run_id_for(target, unique[:24], me.id)
             reply = "" if verb == verbs.TELL else self._scope.ticket(call.key)
-            watch, revive = verb == verbs.CALL, self._revive(call, bool(earlier))
+            watch, revive = verb == verbs.CALL, self._revive(call, run_id, bool(earlier))
             sender = me
             if self.replay.cancelled or self.replay.timed_out():
                 sender = replace(me, options=me.options | {"cleanup": True})
@@ -233,7 +235,9 @@ class Messenger:
             ["watch", run_id],
             verbs.WATCH,
             run_id,
-            lambda call: commands.watch(run_id, self._scope.ticket(call.key), self._revive(call)),
+            lambda call: commands.watch(
+                run_id, self._scope.ticket(call.key), self._revive(call, run_id)
+            ),
             effect=lambda commit, call: commit.awaits(self.info.id, call.key, run_id),
         )
         reply = await self._answer(

@@ -35,6 +35,7 @@ function later.take_staged(actor, run, token, packed)
   actor.holes = summary.top > summary.count and summary.top - summary.count or nil
   actor.waiting, actor.queue, actor.grown, batch.raises_format = 1, run.queue or 'default', '', true
   run.origin, run.mail = summary.origin, summary.mail
+  run[RUN_PINNED] = tonumber(run[RUN_PINNED])
   if not is_task(actor.address) then
     actor.latest, actor.changed_at, run.began = run.id, summary.changed_at, summary.origin
   end

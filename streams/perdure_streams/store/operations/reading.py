@@ -111,6 +111,7 @@ class RunRecord:
     began: int = 0
     ended: int = 0
     signalled: int = 0
+    plan: int = 0
     ended_at: int | None = None
     #: Tokens in, tokens out and cost in billionths: of its own steps, and with its descendants'.
     own_usage: tuple[int, ...] = (0, 0, 0)
