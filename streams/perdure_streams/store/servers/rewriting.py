@@ -86,7 +86,7 @@ def _warn(label: str, reason: str) -> None:
         "If %s started from a log that a power cut had torn, its next restart may replace "
         "acknowledged writes. A rewrite of the log prevents that, and perdure could not have one "
         "made: %s. Run BGREWRITEAOF there now. From then on, start it with `aof-load-truncated "
-        "no` as docs/deploy.md shows, or allow the user +config|get and +bgrewriteaof.",
+        "no` as docs/servers.md shows, or allow the user +config|get and +bgrewriteaof.",
         label,
         reason,
     )
