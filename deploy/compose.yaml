@@ -1,4 +1,4 @@
-# docs/deploy.md has the commands, and the five secrets to put in deploy/.env.
+# docs/production.md#deploying has the commands, and the five secrets to put in deploy/.env.
 name: perdure
 
 x-app: &app

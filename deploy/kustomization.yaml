@@ -1,4 +1,4 @@
-# docs/deploy.md has the commands, and the Secret to create first.
+# docs/production.md#deploying has the commands, and the Secret to create first.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
