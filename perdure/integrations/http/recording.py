@@ -68,6 +68,9 @@ def record_http(
     tells it from others in place of its address and body. With `stream`, the text of replies goes
     to the run's events as it arrives. Without `transcript`, no request's body or query is stored.
     Outside a handler this does nothing.
+
+    A body is stored decompressed, and the responses in `history` have no bodies. Requests that are
+    alike are matched in the order in which they were made.
     """
     options = StepOptions(retry=retry, timeout=timeout, at_most_once=at_most_once, limit=limit)
     options["transcript"] = transcript

@@ -67,6 +67,12 @@ def durable(
     """A copy of a compiled graph. In a handler, each of its nodes and tool calls is a step.
 
     The steps' names begin with `name`. Outside a handler the copy runs as the graph does.
+
+    `stream` leaves out the models that tools call, and those tagged `nostream`. `model_step`
+    applies to the node named `model`. A node's `timeout` is kept inside its step, but that of a
+    subgraph or an entrypoint, and `step_timeout`, also count the time that the run waits.
+    `interrupt_before` works only on the outermost graph, and a subgraph is saved only if it has
+    `checkpointer=True`.
     """
     if not isinstance(graph, Pregel):
         raise ConfigError(

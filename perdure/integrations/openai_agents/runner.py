@@ -35,6 +35,12 @@ class DurableRunner:
     `stream` publishes the model's text as chunks. `model_step` and `tool_step` are the steps'
     options; `@as_step` on a tool replaces the latter. The approval options are those of
     `require_approval`.
+
+    The first run wraps the agents' models, tools and tool guardrails in place. Each try of
+    `ModelSettings.retry` is a step. A streamed request asks for usage unless `include_usage` is
+    set. The text of an `as_tool` agent goes to its `on_stream`, and not to the run's events. Hosted
+    tools are part of the model's step, and a `ComputerProvider`'s `create` and `dispose` are
+    handler code.
     """
 
     def __init__(

@@ -41,7 +41,11 @@ _IN_HANDLER = "make the tool async and mark it @not_a_step, so that it runs in t
 
 
 def as_step(**options: Unpack[StepOptions]) -> Callable[[ToolT], ToolT]:
-    """Give the steps of one tool, or of a session, these options. Put it above `@function_tool`."""
+    """Give the steps of one tool, or of a session, these options. Put it above `@function_tool`.
+
+    A session that is not derived from `SessionABC` needs `as_step()(session)` if the handler calls
+    it before a runner has, or gives it only to `as_tool`.
+    """
     return lambda tool: _marked(tool, checked(options, "as_step"))
 
 

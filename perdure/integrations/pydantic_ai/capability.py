@@ -68,6 +68,10 @@ class Durability(InProcessCapability[AgentDepsT]):
     options; a tool's `metadata={"perdure": {...}}` replaces the latter. With `output_step`, even an
     empty one, the output function and validators are a step too. The approval options are those of
     `require_approval`, and the rest are pydantic-ai's own.
+
+    An agent with no name has steps named `agent`. An MCP toolset that is given to one run needs an
+    `id`. With a toolset of your own class each call is a step, but the listing of tools is handler
+    code, and so is a `WrapperToolset`'s own code.
     """
 
     engine_spec = durable.DurabilityEngineSpec(

@@ -49,6 +49,9 @@ class Supervisor:
     More than `max_restarts` restarts `within` that time (or at all, if it is None) exhaust it. The
     wait before a restart doubles from `backoff` up to `max_backoff`, plus up to a quarter at
     random. A child that is stopped has `grace` to clean up.
+
+    The wait starts again from `backoff` after a run that outlasted `max_backoff`. A group's restart
+    counts as one, and starts the oldest child first.
     """
 
     def __init__(

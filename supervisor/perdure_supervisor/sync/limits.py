@@ -73,6 +73,10 @@ class Limit:
     most `rate` together. `weight` is a number, or a function of the step's arguments.
 
     With a `key` there is one such limit for each project, or for each value of that function.
+
+    A step that gets a permit and does not start costs no rate, unless the limit cannot be told, as
+    when the worker dies. A plain `def` step cannot be interrupted, so it keeps its permit until it
+    returns.
     """
 
     def __init__(
