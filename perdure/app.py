@@ -328,7 +328,8 @@ class App:
         until: date | None = None,
     ) -> dict[str | None, Usage]:
         """What the runs that `runs` would list have spent, by project, name or day of creation."""
-        return await usage_by(self.client.store, by, project, since, until)
+        (totals,) = await usage_by(self.client.store, by, project=project, since=since, until=until)
+        return totals
 
     def get_run(self, id: str) -> Run[Any]:
         return Run(id, self.registry)

@@ -13,14 +13,22 @@ Grouping = Literal["project", "name", "day"]
 
 
 async def usage_by(
-    store: Store, by: str, project: str | None, since: date | None, until: date | None
-) -> dict[str | None, Usage]:
-    """In the order of the keys. A day is like "2027-01-31", and no project is None."""
-    if by not in get_args(Grouping):
-        raise InvalidArguments(f'by is {by!r}. Use "project", "name" or "day".')
+    store: Store, *groupings: str, project: str | None, since: date | None, until: date | None
+) -> list[dict[str | None, Usage]]:
+    """For each grouping, from one reading of the runs, the totals in the order of their keys.
+
+    A day is like "2027-01-31", and no project is None.
+    """
+    for by in groupings:
+        if by not in get_args(Grouping):
+            raise InvalidArguments(f'by is {by!r}. Use "project", "name" or "day".')
     search = Filter(project=project, since=since, until=until).search
-    totals = await searching.spending(store, search, by) if project != "" else {}
-    return {_key(label): Usage.of(amounts) for label, amounts in sorted(totals.items())}
+    if project == "":
+        return [{} for _ in groupings]
+    return [
+        {_key(label): Usage.of(amounts) for label, amounts in sorted(totals.items())}
+        for totals in await searching.spending(store, search, *groupings)
+    ]
 
 
 def _key(label: str | int) -> str | None:

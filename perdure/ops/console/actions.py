@@ -169,6 +169,11 @@ async def set_project(request: Request) -> Response:
     return PlainTextResponse("Saved.")
 
 
+async def prefer(request: Request) -> Response:
+    await app_of(request).versions.prefer(_id(request))
+    return PlainTextResponse("New runs now go to this version.")
+
+
 _ACTIONS = (
     cancel,
     resume,
@@ -180,5 +185,6 @@ _ACTIONS = (
     top_up_run,
     top_up_project,
     set_project,
+    prefer,
 )
 ROUTES = [Route(f"/{action.__name__}", action, methods=["POST"]) for action in _ACTIONS]

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from perdure.ops.console.inputs import app_of, store_of, whole_number
 from perdure.ops.console.rendering import link, page
+from perdure_actors.client.usage import usage_by
 from perdure_actors.model.status import Usage, moment
 from perdure_streams.store.operations.projects import project_names, project_record
 
@@ -26,9 +27,14 @@ def _days(request: Request) -> list[date]:
     return [today - timedelta(days=back) for back in reversed(range(count))]
 
 
-async def _daily(request: Request, name: str | None, days: list[date]) -> dict[date, Usage]:
-    spent = await app_of(request).usage("day", name, days[0])
-    return {day: spent.get(day.isoformat(), Usage()) for day in days}
+async def _spent(
+    request: Request, by: str, project: str | None, days: list[date]
+) -> tuple[dict[str | None, Usage], dict[date, Usage]]:
+    """By this grouping, and on each of the days."""
+    grouped, daily = await usage_by(
+        store_of(request), by, "day", project=project, since=days[0], until=None
+    )
+    return grouped, {day: daily.get(day.isoformat(), Usage()) for day in days}
 
 
 def _dearest_first(name: str | None, usage: Usage) -> tuple[float, int, str]:
@@ -37,9 +43,8 @@ def _dearest_first(name: str | None, usage: Usage) -> tuple[float, int, str]:
 
 async def projects(request: Request) -> Response:
     app, days = app_of(request), _days(request)
-    spent, daily, with_settings = await asyncio.gather(
-        app.usage("project", since=days[0]),
-        _daily(request, None, days),
+    (spent, daily), with_settings = await asyncio.gather(
+        _spent(request, "project", None, days),
         project_names(store_of(request)),
     )
     usage = dict.fromkeys(with_settings, Usage()) | {k: v for k, v in spent.items() if k}
@@ -54,9 +59,8 @@ async def projects(request: Request) -> Response:
 async def project(request: Request) -> Response:
     app, days = app_of(request), _days(request)
     found = await app.projects.get(request.query_params.get("name", ""))
-    daily, by_name, record = await asyncio.gather(
-        _daily(request, found.name, days),
-        app.usage("name", found.name, days[0]),
+    (by_name, daily), record = await asyncio.gather(
+        _spent(request, "name", found.name, days),
         project_record(store_of(request), found.name),
     )
     # The form has the budget without its top-ups, or saving it would make them permanent.

@@ -3,7 +3,7 @@
 import pytest
 from playwright.async_api import expect
 
-from perdure import App, current_step, step, wait_signal
+from perdure import Actor, App, current_step, handler, step, wait_signal
 from tests.ops.console.browsing import button, cooled, update, visit
 from tests.support.processes import phase
 
@@ -89,6 +89,34 @@ async def test_read_a_transcript_then_fork_and_resume_from_a_step(app, page):
     await expect(page.locator("#sides")).to_contain_text("It has been deleted")
 
 
+async def test_fork_a_message_into_an_actor_with_the_key_given(app, page):
+    @step
+    async def shout(text: str) -> str:
+        return text.upper()
+
+    @app.actor
+    class Chat(Actor):
+        lines: list[str] = []
+
+        @handler
+        async def say(self, text: str) -> None:
+            self.lines.append(await shout(text))
+
+    async with app.worker():
+        await Chat.ref("a").say("one")
+        await (run := await Chat.ref("a").say.send("two")).result()
+        await cooled(app, run)
+        await visit(page, "/step", id=run.id, at=(await run.steps())[0].seq)
+        await page.locator("#fork summary").click()
+        await page.get_by_label("A result").fill('"other"')
+        await page.get_by_label("The key").fill(" b ")
+        await button(page, "Start the fork").click()
+        await expect(page.locator("#sides")).to_be_visible()
+        await Chat.ref("b").say("three")
+        assert (await app.state(Chat, "b")).lines == ["ONE", "other", "THREE"]
+        assert (await app.state(Chat, "a")).lines == ["ONE", "TWO"]
+
+
 async def test_the_versions_that_are_still_needed(app, page):
     def deploy(version):
         deployed = App(app.name, app.url, version=version)
@@ -117,3 +145,6 @@ async def test_the_versions_that_are_still_needed(app, page):
             await app.get_run("j").signal("go")
             await app.get_run("j").result()
             await verdicts("newest", "can be stopped")
+            await button(page, "Send new runs here").click()
+            await expect(page.locator("#versions b")).to_have_text(["v1", "v2"])
+            assert [each.name for each in await app.versions.list() if each.newest] == ["v1"]

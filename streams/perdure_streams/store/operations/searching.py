@@ -116,13 +116,17 @@ def children(store: Store, parent: str, until: int) -> AsyncGenerator[list[Liste
     return _merged(read, until, FIRST_PAGE)
 
 
-async def spending(store: Store, search: Search, by: str) -> dict[str | int, list[int]]:
-    """The own usage of the runs of a project and period, by "project", "name" or "day".
+#: Tokens in, tokens out and cost, by project, name or day.
+Totals = dict[str | int, list[int]]
+
+
+async def spending(store: Store, search: Search, *groupings: str) -> list[Totals]:
+    """The own usage of the runs of a project and period, by each of "project", "name" or "day".
 
     A day is counted from 1970, and no project is empty. The row of each run that Redis has
     answered for is left out, so none counts twice, whatever moves meanwhile.
     """
-    hot: dict[str, tuple[str | int, list[float]]] = {}
+    hot: dict[str, tuple[dict[str, str | int], list[float]]] = {}
     marks: list[Mark] = []
 
     async def read(until: int, count: int) -> list[list[Listed]]:
@@ -132,16 +136,22 @@ async def spending(store: Store, search: Search, by: str) -> dict[str | int, lis
             for run_id, created, project, name, *amounts in msgpack.unpackb(packed):
                 if search.project in (None, project):
                     labels = {"project": project, "name": name, "day": int(created) // DAY}
-                    hot[run_id] = labels[by], amounts
+                    hot[run_id] = labels, amounts
         return [_listed(rows) for _, rows, _ in replies]
 
     async for _ in _merged(read, search.until, max(PAGE // store.partitions, FIRST_PAGE)):
         pass
-    parts = list(hot.values())
-    if marks:
-        deleted = await asyncio.gather(*(_deleted(store, mark.partition) for mark in marks))
-        but = set(hot).union(*deleted)
-        parts += await store.history.call(partial(_spending, marks, search, by, but))
+    deleted = await asyncio.gather(*(_deleted(store, mark.partition) for mark in marks))
+    but, found = set(hot).union(*deleted), []
+    for by in groupings:
+        parts = [(labels[by], amounts) for labels, amounts in hot.values()]
+        if marks:
+            parts += await store.history.call(partial(_spending, marks, search, by, but))
+        found.append(_totals(parts))
+    return found
+
+
+def _totals(parts: list[tuple[str | int, list[float]]]) -> Totals:
     totals = defaultdict[str | int, list[int]](lambda: [0, 0, 0])
     for label, amounts in parts:
         totals[label] = [
