@@ -186,7 +186,7 @@ class Fork:
             earlier={key: journal.once_steps.get(key, []) for key in sorted(journal.earlier)},
             voided=sorted(journal.voided - journal.twins.keys()),
             repeatable=sorted(journal.repeatable | journal.twins.keys()),
-            elsewhere=journal.elsewhere.steps if journal.elsewhere else [],
+            elsewhere=journal.elsewhere.name if journal.elsewhere else "",
             twin=[journal.lineage or run.seed, journal.twins],
             resumes=resumes,
             borrowed={run_id: list(about) for run_id, about in borrowed.items()},

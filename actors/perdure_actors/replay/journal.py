@@ -350,7 +350,7 @@ class Journal:
         self.once_steps.update(heritage.earlier)
         self.lineage, self.twins = heritage.twin
         self.borrowed = {run: Borrowed(*about) for run, about in heritage.borrowed.items()}
-        self._note_elsewhere(entry, heritage.elsewhere)
+        self._note_elsewhere(entry, heritage.elsewhere.split())
         for seq, time in heritage.resumes:
             self.interrupts.append(kinds.Resume(entry.run, "", "", b"", seq, time))
         self.stand_in, self.last_start = entry if entry.payload else None, 0

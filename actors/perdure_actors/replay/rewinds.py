@@ -48,8 +48,9 @@ class Heritage:
     earlier: dict[str, list[str]]
     voided: list[str]
     repeatable: list[str]
-    elsewhere: list[str]
+    #: With spaces between them.
+    elsewhere: str
     twin: Twin
     #: The number and time of each.
     resumes: list[list[int]]
-    borrowed: dict[str, list[Any]]
+    borrowed: dict[str, list[Any]] = field(default_factory=dict)
