@@ -39,6 +39,14 @@ def shell(tmp_path):
         yield opened
 
 
+@pytest.fixture
+def endpoint(shell):
+    with Endpoint() as opened:
+        for provider in ("OPENAI", "ANTHROPIC"):
+            shell.env |= {f"{provider}_BASE_URL": opened.url, f"{provider}_API_KEY": "unused"}
+        yield opened
+
+
 def programs(page):
     return [block for block in of_kind("program") if block.page == ROOT / page]
 
@@ -60,16 +68,16 @@ def test_a_program_runs_and_prints_what_is_shown(block, shell):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("block", programs("docs/http.md"), ids=str)
-def test_a_recipe_for_a_client_prints_what_is_shown(block, shell):
-    with Endpoint() as endpoint:
-        for provider in ("OPENAI", "ANTHROPIC"):
-            shell.env |= {f"{provider}_BASE_URL": endpoint.url, f"{provider}_API_KEY": "unused"}
-        assert shell.python(block.text) == block.output
+def test_a_recipe_for_a_client_prints_what_is_shown(block, shell, endpoint):
+    assert shell.python(block.text) == block.output
 
 
-def test_the_first_example_remembers_its_last_run(shell):
+def test_the_first_example_remembers_its_last_run(shell, endpoint):
     source = programs("README.md")[0].text
-    assert [shell.python(source) for _ in range(2)] == ["Answer 1\n", "Answer 2\n"]
+    assert [shell.python(source) for _ in range(2)] == ["It is 14 °C in Oslo.\n"] * 2
+    roles = [message["role"] for message in endpoint.seen[-1].json["messages"]]
+    assert roles == ["user", "assistant", "tool", "assistant", "user"]
+    assert len(endpoint.seen) == 3
 
 
 @pytest.mark.slow

@@ -42,7 +42,10 @@ def drain_signals(name: str, type: Any = Any) -> list[Any]:
 async def take_messages(limit: int | None = None, timeout: Duration = 0) -> list[dict[str, Any]]:
     """The arguments of the messages for this same handler that are next in the actor's mailbox.
 
-    It waits up to `timeout` for one. Their runs end with this run's outcome.
+    It waits up to `timeout` for one. Their runs end with this run's outcome, and each stores
+    a copy of it. This run's events get a `taken` for each, and theirs get a `joined`.
+
+    If this run is deleted, a taken run that has not succeeded can be resumed for a turn of its own.
     """
     if limit is not None and (type(limit) is not int or limit < 1):
         raise InvalidArguments(f"limit is {limit!r}. Give 1 or more, or None for all that wait.")
@@ -83,7 +86,10 @@ def patched(name: str) -> bool:
 
 
 def continue_as_new(*args: object, **kwargs: object) -> NoReturn:
-    """Start this task again with these arguments, under the same id and with no history."""
+    """Start this task again with these arguments, under the same id and with no history.
+
+    Each generation goes through the unread signals, so take a large backlog with `drain_signals`.
+    """
     handler_context("continue_as_new()").continue_as_new(args, kwargs)
 
 

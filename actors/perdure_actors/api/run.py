@@ -111,6 +111,11 @@ class Run(Generic[T_co]):
         """Run a failed, cancelled or parked run again. Unless `fresh`, finished steps are kept.
 
         With `at`, the `seq` of one of its steps, it goes on from before that step.
+
+        After a refusal such as `BudgetExceeded` or `Denied`, the children that the run still
+        awaited are tried again too. A child that was cancelled with the run keeps what is left of
+        its `delay`, and stays cancelled if the run never awaits it. A delayed run that is itself
+        resumed starts at once.
         """
         _check_choice(on_divergence)
         if at is None:
@@ -132,6 +137,9 @@ class Run(Generic[T_co]):
         """Start a new run that has this one's records from before the step whose `seq` is `at`.
 
         `result` stands in for that step's. A message forks into a new actor, with this `key`.
+
+        The fork's random values are this run's up to the step, and then its own. Its
+        `current_run().id` and its actor's `key` are its own from the start.
         """
         _check_choice(on_divergence)
         client = self._client("fork() reads the run")
