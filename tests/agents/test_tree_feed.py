@@ -552,3 +552,25 @@ async def test_a_view_leads_to_work_below_ended_runs_and_a_deleted_run_gets_an_e
     for end in live[-1], later:
         assert (end.run_id, end.kind, end.parent) == ("e3", "end", "e2")
     assert live[-1].cursor == later.cursor
+
+
+@pytest.mark.anyio
+async def test_a_chunk_that_comes_with_its_notification_is_not_read(app, monkeypatch):
+    speaker, reads, read = Speaker(app), [], reading.read
+
+    async def counted(*args, **kwargs):
+        reads.extend([args] if kwargs.get("follow") else [])
+        return await read(*args, **kwargs)
+
+    monkeypatch.setattr(reading, "read", counted)
+    async with app.worker():
+        run = await speaker.start()
+        async with aclosing(run.events(descendants=True)) as events:
+            for number in range(20):
+                await speaker.say(f"{number} ")
+                while (event := await anext(events)).kind != "chunk":
+                    pass
+                assert event.data == f"{number} "
+        speaker.end()
+        await run.result()
+    assert len(reads) < 10

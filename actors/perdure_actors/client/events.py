@@ -103,7 +103,7 @@ async def follow(
     """Every entry after this number, until the actor is deleted."""
     if type(after) is not int or after < 0:
         raise InvalidArguments(f"after is {after!r}. Give the number of an event, or 0.")
-    incarnation, news = None, _News()
+    incarnation, news = None, News()
     batcher = store.batcher(reading.partition_at(store, address))
     with reading.notified(store, address, news.add), rereading(news.add):
         while True:
@@ -123,17 +123,14 @@ async def follow(
             while after >= top:
                 while not news.messages:
                     await news.arrival()
-                if not (message := news.messages.popleft()) or batcher.replicas:
+                if (chunks := news.chunks(incarnation, after)) is None or batcher.replicas:
                     break
-                its_incarnation, chunk = reading.sent_chunk(message)
-                if its_incarnation != incarnation or chunk.seq > after + 1:
-                    break
-                if chunk.seq > after:
-                    after = chunk.seq
+                after += len(chunks)
+                for chunk in chunks:
                     yield chunk
 
 
-class _News:
+class News:
     """The notifications about a stream that its follower has yet to look at."""
 
     def __init__(self) -> None:
@@ -148,6 +145,23 @@ class _News:
         self.messages.append(message)
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
+
+    def chunks(self, incarnation: str | None, after: int) -> list[Entry] | None:
+        """Takes the entries that come next from them, or gives None if the stream must be read.
+
+        With replicas it must be read anyway, since a notification may not be durable yet.
+        """
+        found: list[Entry] = []
+        while self.messages:
+            if not (message := self.messages.popleft()):
+                return None
+            its_incarnation, chunk = reading.sent_chunk(message)
+            if its_incarnation != incarnation or chunk.seq > after + 1:
+                return None
+            if chunk.seq > after:
+                after = chunk.seq
+                found.append(chunk)
+        return found
 
     def arrival(self) -> asyncio.Future[None]:
         self._waiter = self._loop.create_future()

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count, groupby
 from operator import attrgetter
@@ -30,6 +31,9 @@ from perdure_streams.store.store import Store
 
 # How many entries are merged before their cursors are saved and they are handed out.
 BATCH_ENTRIES = 512
+# A stream that has grown is read with the others unless this many of its entries wait. If each were
+# read only once it had run dry, a busy tree would cost a round trip for every few entries.
+WAITING_ENTRIES = 16
 
 
 class TextReader(Protocol):
@@ -76,6 +80,7 @@ class _Stream(Generic[T]):
     has_more: bool = False
     incarnation: str = ""
     subscription: ExitStack | None = None
+    news: events.News = field(default_factory=events.News)
 
     def reading_of(self, entry: Entry) -> _Reading[T] | None:
         found = self.readings.get(entry.run) or self.readings.get("")
@@ -162,7 +167,7 @@ class TreeFeed(Generic[T]):
         self._behind.add(stream)
         if stream.subscription is None and not new.member.last:
             stream.subscription = ExitStack()
-            hints = reading.notified(self._store, address, lambda _: self._hint(stream))
+            hints = reading.notified(self._store, address, partial(self._hint, stream))
             stream.subscription.enter_context(hints)
 
     def _drop_closed(self) -> None:
@@ -182,29 +187,49 @@ class TreeFeed(Generic[T]):
         if stream.subscription is not None:
             stream.subscription.close()
 
-    def _hint(self, stream: _Stream[T]) -> None:
+    def _hint(self, stream: _Stream[T], message: bytes) -> None:
+        stream.news.add(message)
         self._hinted.add(stream)
         self._woken.set()
 
     def _hint_all(self) -> None:
-        self._hinted.update(self._streams.values())
+        for stream in self._streams.values():
+            self._hint(stream, b"")
         self._woken.set()
-
-    def _must_read(self, stream: _Stream[T]) -> None:
-        stream.has_more = True
-        if not stream.buffer:
-            self._behind.add(stream)
 
     # Reading them.
 
     async def _read_due(self) -> None:
         for stream in self._hinted:
-            self._must_read(stream)
+            if len(stream.buffer) >= WAITING_ENTRIES:
+                stream.has_more = True
+            elif not self._take_sent(stream):
+                stream.has_more = True
+                self._behind.add(stream)
+            stream.news.messages.clear()
         due, self._hinted, self._behind = list(self._behind), set(), set()
         pages = await asyncio.gather(*map(self._read, due))
         for stream, found in zip(due, pages, strict=True):
             self._take(stream, found)
         self._drop_closed()
+
+    def _take_sent(self, stream: _Stream[T]) -> bool:
+        """Take chunks from their notifications. Returns whether those had all that is new."""
+        if stream.has_more or stream in self._behind:
+            return False
+        batcher = self._store.batcher(reading.partition_at(self._store, stream.address))
+        chunks = stream.news.chunks(stream.incarnation, stream.after)
+        if chunks is None or batcher.replicas:
+            return False
+        stream.after += len(chunks)
+        self._buffer(stream, chunks)
+        return True
+
+    def _buffer(self, stream: _Stream[T], entries: list[Entry]) -> None:
+        is_queued = bool(stream.buffer)
+        stream.buffer.extend(filter(stream.reading_of, entries))
+        if not is_queued:
+            self._queue(stream)
 
     async def _read(self, stream: _Stream[T]) -> reading.Slice | None:
         if last := self._last_of(stream):
@@ -216,6 +241,11 @@ class TreeFeed(Generic[T]):
         return next(iter(stream.readings.values())).member.last if len(stream.readings) == 1 else 0
 
     def _take(self, stream: _Stream[T], found: reading.Slice | None) -> None:
+        goes_on = (
+            found and found.incarnation == stream.incarnation and found.trimmed <= stream.after
+        )
+        if stream.buffer and not goes_on:
+            return  # it is read again once the reader has had what came before
         if found is None and "" in stream.readings and not stream.incarnation:
             if stream.after:
                 raise events.out_of_reach(stream.address, stream.after, 0)
@@ -233,8 +263,7 @@ class TreeFeed(Generic[T]):
             self._pass_trimmed(stream, found.trimmed)
         stream.incarnation, stream.after = found.incarnation, page.through
         stream.has_more = page.through < (self._last_of(stream) or page.top)
-        stream.buffer.extend(entry for entry in page.entries if stream.reading_of(entry))
-        self._queue(stream)
+        self._buffer(stream, page.entries)
 
     def _lose(self, member: Member) -> None:
         """A deleted child's entries have gone with it, so its end is made up.
@@ -298,7 +327,10 @@ class TreeFeed(Generic[T]):
     def _catch_up_with(self, run: str) -> None:
         """A child's last entries come before its parent's reply, even if their hint is late."""
         if (child := self._tree.members.get(run)) and child.run and not child.outcome:
-            self._must_read(self._streams[child.address])
+            stream = self._streams[child.address]
+            stream.has_more = True
+            if not stream.buffer:
+                self._behind.add(stream)
 
     async def _look_up_children(self, stream: _Stream[T], each: _Reading[T]) -> None:
         asks = [e for e in stream.buffer if names_run(e) and stream.reading_of(e) is each]
