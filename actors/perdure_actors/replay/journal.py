@@ -298,7 +298,9 @@ class Journal:
         elif not end and (cancel := self._first_cancel()):
             stops = (e for e in self.outcomes.values() if isinstance(e, kinds.Stopped))
             listed = [stop.key for stop in stops if stop.seq > cancel.seq]
-        self.interrupts = [*(e for e in self.interrupts if isinstance(e, kinds.Resume)), entry]
+        while self.interrupts and isinstance(self.interrupts[-1], kinds.Cancel):
+            self.interrupts.pop()  # the last resume has dropped those before it
+        self.interrupts.append(entry)
         self._decide(entry)
         # What a person has chosen for the steps before a rewind is no word on the effects after it.
         self._undecided = set(self.spare) if entry.rewind else ()
