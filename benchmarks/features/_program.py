@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import sys
 import time
 from collections import Counter as Tally
@@ -163,6 +164,11 @@ class Chat(Actor):
         self.history.append(message(self.turns))
         return self._turn()
 
+    @handler
+    async def say(self, text: str) -> None:
+        self.history.append(Message(role="user", text=text))
+        self.history.append(await reply(self.history))
+
     def _turn(self) -> int:
         self.turns += 1
         return self.turns
@@ -212,6 +218,33 @@ async def busy() -> None:
 async def sequence(steps: int, kind: Literal["async", "plain", "blocking"] = "async") -> int:
     each = {"async": produce, "plain": produce_in_thread, "blocking": block}[kind]
     return sum([len(await each(index)) for index in range(steps)])
+
+
+# What is forked, resumed and pinned.
+
+
+@app.task
+async def stumble(steps: int) -> None:
+    for index in range(steps):
+        await produce(index)
+    raise ValueError("as planned")
+
+
+@app.task
+async def brood(children: int) -> int:
+    await produce(0)
+    return sum(await asyncio.gather(*(sequence(1) for _ in range(children))))
+
+
+@step
+async def own_version() -> str:
+    return os.environ["PERDURE_VERSION"]
+
+
+@app.task(pinned="PERDURE_VERSION" in os.environ)  # the other benchmarks have no version
+async def pinned_wait() -> str:
+    await wait_signal("go", bool)
+    return await own_version()
 
 
 # What the interfaces act on.
