@@ -29,6 +29,7 @@ from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.entries import Entry
 from perdure_streams.store.operations import reading
 from perdure_streams.store.operations.reading import RunRecord
+from perdure_streams.store.store import Store
 
 
 class Act(NamedTuple):
@@ -93,16 +94,20 @@ async def go_back(
 
 async def borrowed_runs(run: StoredRun) -> dict[str, Borrowed]:
     """The runs that it has started, as a fork of it is to know them."""
-    journal, found = run.journal, {}
+    journal = run.journal
     asks = [ask for ask in _children(journal) if ask.subject not in journal.borrowed]
     records = await reading.run_records(run.store, [ask.subject for ask in asks])
-    for ask in asks:
+
+    async def borrow(ask: kinds.Ask) -> tuple[str, Borrowed]:
         child = records.get(ask.subject)
         once = _once_under(run, ask, child)
         is_done = child.phase == constants.PHASE_DONE if child else _has_outcome(journal, ask)
-        is_at_work = child is not None and not child.finished
-        found[ask.subject] = Borrowed(is_at_work or (is_done and bool(once)), once)
-    return journal.borrowed | found
+        is_kept = (child is not None and not child.finished) or (is_done and bool(once))
+        is_repeatable = child is not None and _is_own(child) and not is_kept
+        twin = await _twin_of(run.store, ask.subject, []) if is_repeatable else []
+        return ask.subject, Borrowed(is_kept, once, twin)
+
+    return journal.borrowed | dict(await asyncio.gather(*map(borrow, asks)))
 
 
 class _Planner:
@@ -190,15 +195,10 @@ class _Planner:
                 rewind.elsewhere += journal.once_steps.get(key, ())
         rewind.elsewhere = sorted(set(rewind.elsewhere))
 
-    def _is_own(self, child: RunRecord) -> bool:
-        """Whether it is a part of this run's work, as opposed to another actor's or its own."""
-        is_task = child.actor.startswith(constants.TASK_PREFIX)
-        return is_task and child.parent is not None and child.bond != constants.BOND_DETACHED
-
     def _check_finished(self, ask: kinds.Ask, child: RunRecord | None) -> None:
         if ask.verb == verbs.CALL and self._is_earlier(self._journal.outcomes.get(ask.key)):
             return
-        matters = ask.verb == verbs.CALL or (child is not None and self._is_own(child))
+        matters = ask.verb == verbs.CALL or (child is not None and _is_own(child))
         ended = child.ended_at if child and child.finished else None
         if matters and (ask.verb == verbs.CALL or not ended or ended > self._step.time):
             raise self._refusal(
@@ -208,7 +208,7 @@ class _Planner:
 
     async def _place_later(self, ask: kinds.Ask, child: RunRecord | None) -> None:
         rewind, once = self._rewind, _once_under(self._run, ask, child)
-        is_own = child is None or self._is_own(child)
+        is_own = child is None or _is_own(child)
         is_done = child is not None and child.phase == constants.PHASE_DONE
         is_unanswered = ask.verb != verbs.TELL and ask.key not in self._journal.outcomes
         if is_unanswered and is_done and not is_own:
@@ -219,7 +219,7 @@ class _Planner:
             rewind.kept[ask.key] = once
         else:
             rewind.elsewhere += once
-            rewind.twins[ask.key] = await self._twin_of(ask.subject)
+            rewind.twins[ask.key] = await self._twin_of_later(ask.subject)
 
     async def _add_answer(self, ask: kinds.Ask) -> None:
         """That of a run which succeeded when this one had ended, and so could not be told."""
@@ -227,20 +227,36 @@ class _Planner:
         status, payload = (end.name, end.payload) if ask.verb == verbs.CALL else ("ok", b"")
         self._journal.add(kinds.Reply(ask.run, ask.key, status, payload, ask.seq, ask.time))
 
-    async def _twin_of(self, run_id: str) -> Twin:
-        try:
-            child = await StoredRun.read(self._run.store, run_id)
-        except RunNotFound:
-            return []
-        if not child.record.finished:
+    async def _twin_of_later(self, run_id: str) -> Twin:
+        at_work: list[RunRecord] = []
+        twin, borrowed = await _twin_of(self._run.store, run_id, at_work), self._journal.borrowed
+        if at_work:
             raise self._refusal(
-                f"the run {run_id}, which it started later, is still {child.record.phase}, and "
-                f"what that does would be done twice. Wait for it, or cancel it."
+                f"the run {at_work[0].id}, which it started later, is still {at_work[0].phase}, "
+                "and what that does would be done twice. Wait for it, or cancel it."
             )
-        asks = _children(child.journal)
-        twins = await asyncio.gather(*(self._twin_of(ask.subject) for ask in asks))
-        children = {ask.key: twin for ask, twin in zip(asks, twins, strict=True)}
-        return [child.journal.lineage or child.seed, child.journal.twins | children]
+        return twin or (borrowed[run_id].twin if run_id in borrowed else [])
+
+
+async def _twin_of(store: Store, run_id: str, at_work: list[RunRecord]) -> Twin:
+    """Empty for a run that has gone or is unfinished. The latter is added to `at_work`."""
+    try:
+        child = await StoredRun.read(store, run_id)
+    except RunNotFound:
+        return []
+    if not child.record.finished:
+        at_work.append(child.record)
+        return []
+    asks = _children(child.journal)
+    twins = await asyncio.gather(*(_twin_of(store, ask.subject, at_work) for ask in asks))
+    children = {ask.key: twin for ask, twin in zip(asks, twins, strict=True)}
+    return [child.journal.lineage or child.seed, child.journal.twins | children]
+
+
+def _is_own(child: RunRecord) -> bool:
+    """Whether it is a part of its parent's work, as opposed to another actor's or its own."""
+    is_task = child.actor.startswith(constants.TASK_PREFIX)
+    return is_task and child.parent is not None and child.bond != constants.BOND_DETACHED
 
 
 def _children(journal: Journal) -> list[kinds.Ask]:

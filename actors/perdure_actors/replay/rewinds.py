@@ -34,6 +34,8 @@ class Borrowed(NamedTuple):
     is_kept: bool
     #: The at-most-once steps that began in it or under it.
     once: list[str]
+    #: For when the fork goes back to before it, and it has been deleted with the original.
+    twin: Twin
 
 
 @dataclass

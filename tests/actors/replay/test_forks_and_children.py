@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from perdure import Actor, RunCancelled, handler, plan, step
+from perdure import Actor, RunCancelled, current_step, handler, plan, step
 from tests.actors.replay.test_going_back import back, check, failed  # noqa: F401
 from tests.actors.runs import echo, outcome
 from tests.support.processes import phase, until
@@ -100,6 +100,26 @@ async def test_a_child_that_succeeded_stands_through_a_deletion_and_fresh_starts
         world["mended"] = True
         await fork.resume(fresh=True)
         assert (await outcome(fork), refunds) == (["refunded"] * 2, [1, 1])
+
+
+async def test_an_inherited_child_keeps_its_idempotency_keys_once_it_has_been_deleted(app):
+    @step
+    async def key() -> str:
+        return current_step().idempotency_key
+
+    @app.task
+    async def child() -> str:
+        return await key()
+
+    @app.task
+    async def job() -> list[str]:
+        return [await echo("first"), await child(), await echo("last")]
+
+    async with app.worker():
+        expected = await outcome(run := await job.spawn())
+        await outcome(fork := await run.fork(at=(await run.steps())[1].seq))
+        await run.delete()
+        assert await outcome(await fork_of(fork)) == expected
 
 
 async def test_a_message_whose_answer_came_too_late_is_not_sent_again(app, back):  # noqa: F811
