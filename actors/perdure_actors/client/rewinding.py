@@ -5,8 +5,8 @@ the run's children, and which earlier approvals were for later steps.
 
 A later child is treated in one of three ways, so that none of its effects is doubled:
 
-- A message that was handled, a child that is not this run's to start again, and a finished child
-  that began an at-most-once step keep their outcomes for the same call.
+- A message that has had an effect, a child that is not this run's to start again, and a finished
+  child that began an at-most-once step keep their outcomes for the same call.
 - Any other is started anew, with a *twin* by which its steps keep their idempotency keys.
 - If that child had begun at-most-once steps, a new call of those parks.
 """
@@ -170,16 +170,16 @@ class _Planner:
         journal, rewind = self._journal, self._rewind
         asks = _children(journal)
         records = await reading.run_records(self._run.store, [ask.subject for ask in asks])
-        kept = set()
+        later = []
         for ask in asks:
-            if self._is_earlier(ask):
-                self._check_finished(ask, records.get(ask.subject))
-                if (reply := journal.outcomes.get(ask.key)) and not self._is_earlier(reply):
-                    rewind.kept[ask.key] = []
-            else:
-                await self._place_later(ask, records.get(ask.subject))
-            if ask.key not in rewind.twins:
-                kept.add(ask.subject)
+            if not self._is_earlier(ask):
+                later.append(ask)
+                continue
+            self._check_finished(ask, records.get(ask.subject))
+            if (reply := journal.outcomes.get(ask.key)) and not self._is_earlier(reply):
+                rewind.kept[ask.key] = []
+        await asyncio.gather(*(self._place_later(ask, records.get(ask.subject)) for ask in later))
+        kept = {ask.subject for ask in asks if ask.key not in rewind.twins}
         for key, watch in journal.issued.items():
             # A fork may outlive such a child, which is deleted with the original. Nor may it
             # resume one that failed.
@@ -208,21 +208,36 @@ class _Planner:
 
     async def _place_later(self, ask: kinds.Ask, child: RunRecord | None) -> None:
         rewind, once = self._rewind, _once_under(self._run, ask, child)
-        is_own = child is None or _is_own(child)
+        if child is None or child.is_tombstone:
+            # Without a twin, its steps would run again under new idempotency keys.
+            child, borrowed = None, self._journal.borrowed.get(ask.subject)
+            is_own = bool(borrowed and borrowed.twin)
+        else:
+            is_own = _is_own(child)
         is_done = child is not None and child.phase == constants.PHASE_DONE
-        is_unanswered = ask.verb != verbs.TELL and ask.key not in self._journal.outcomes
-        if is_unanswered and is_done and not is_own:
+        # Whether it has had an effect that is not this run's to make again.
+        stands = child is not None and not is_own and (is_done or await self._changed_state(child))
+        if stands and ask.verb != verbs.TELL and ask.key not in self._journal.outcomes:
             if not self._forking:
                 return  # the same call has the same id, so it finds that run again
             await self._add_answer(ask)
-        if _has_outcome(self._journal, ask) and (not is_own or (once and (not child or is_done))):
+        has_outcome = _has_outcome(self._journal, ask)
+        if stands or (has_outcome and (not is_own or (once and (not child or is_done)))):
             rewind.kept[ask.key] = once
         else:
             rewind.elsewhere += once
             rewind.twins[ask.key] = await self._twin_of_later(ask.subject)
 
+    async def _changed_state(self, child: RunRecord) -> bool:
+        """Whether a message that did not succeed has left changes to its actor all the same."""
+        if not child.finished:
+            return False
+        journal = (await StoredRun.read(self._run.store, child.id)).journal
+        commits = (e for e in journal.outcomes.values() if isinstance(e, kinds.State) and e.key)
+        return journal.undo is not None or any(commits)
+
     async def _add_answer(self, ask: kinds.Ask) -> None:
-        """That of a run which succeeded when this one had ended, and so could not be told."""
+        """That of a run which ended after this one, and so could not tell it."""
         end = (await StoredRun.read(self._run.store, ask.subject)).entries[-1]
         status, payload = (end.name, end.payload) if ask.verb == verbs.CALL else ("ok", b"")
         self._journal.add(kinds.Reply(ask.run, ask.key, status, payload, ask.seq, ask.time))

@@ -360,7 +360,9 @@ class Journal:
     def _is_inherited_call(self, key: str) -> bool:
         """Whether a fork's original made this call of a run. Made again, it would start another."""
         ask = self.issued.get(key) if self.branches else None
-        return isinstance(ask, kinds.Ask) and ask.verb == CALL and ask.seq < self.branches[-1].seq
+        if not isinstance(ask, kinds.Ask) or ask.verb != CALL:
+            return False
+        return ask.seq < self.branches[-1].seq or key in self.copies
 
     def _start_afresh(self, entry: Entry, once: set[str]) -> None:
         self._reset(entry)

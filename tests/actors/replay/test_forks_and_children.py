@@ -156,6 +156,61 @@ async def test_a_message_whose_answer_came_too_late_is_not_sent_again(app, back)
         assert await outcome(await back(run, 0)) == 5
 
 
+@pytest.mark.parametrize("how", ["discard", "keep", "commit"])
+async def test_a_message_that_failed_is_sent_again_only_if_it_changed_nothing(app, back, how):  # noqa: F811
+    world = {}
+
+    @app.actor
+    class Account(Actor):
+        total: int = 0
+
+        @handler(on_failure="keep" if how == "keep" else "discard")
+        async def add(self, amount: int) -> None:
+            self.total += amount
+            if how == "commit":
+                await self.commit()
+            check(world)
+
+    @app.task
+    async def job() -> None:
+        await echo("first")
+        with suppress(ValueError):
+            await Account.ref("a").add(5)
+        check(world)
+
+    async with app.worker():
+        run = await failed(job)
+        world["mended"] = True
+        await outcome(await back(run, 0))
+        assert (await app.state(Account, "a")).total == 5
+
+
+async def test_a_message_whose_run_has_gone_is_not_sent_again(app, back):  # noqa: F811
+    world = {}
+
+    @app.actor
+    class Account(Actor):
+        total: int = 0
+
+        @handler
+        async def add(self, amount: int) -> int:
+            self.total += amount
+            return self.total
+
+    @app.task
+    async def job() -> int:
+        await echo("first")
+        total = await Account.ref("a").add(5)
+        check(world)
+        return total
+
+    async with app.worker():
+        run = await failed(job)
+        await app.get_run((await run.status()).children[0]).delete()
+        world["mended"] = True
+        assert await outcome(await back(run, 0)) == 5
+
+
 async def test_a_fork_has_the_plan_as_it_stood_at_the_step(app):
     @app.task
     async def job() -> None:
