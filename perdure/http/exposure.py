@@ -14,6 +14,7 @@ from perdure_actors.arguments.signature import Arguments
 from perdure_actors.model.definitions import ActorType, Definition, Registry
 from perdure_actors.model.options import Options
 from perdure_streams.codec.codec import Codec, codec_for
+from perdure_streams.codec.json_bytes import BASE64, with_base64
 from perdure_streams.errors import ConfigError, InvalidArguments
 from perdure_streams.protocol.ids import check_key
 
@@ -74,8 +75,8 @@ class ExposedCall:
 
     @cached_property
     def _serializer(self) -> SchemaSerializer:
-        schema = self.definition.signature.result.core_schema
-        return SchemaSerializer(schema, {"ser_json_inf_nan": "null"})
+        schema = with_base64(self.definition.signature.result.core_schema)
+        return SchemaSerializer(schema, BASE64 | {"ser_json_inf_nan": "null"}, _use_prebuilt=False)
 
 
 def _fields(value: Any) -> dict[str, Any]:

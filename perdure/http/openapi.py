@@ -34,6 +34,10 @@ class _Generator(GenerateJsonSchema):
         """One type with no JSON form must not take the whole document with it."""
         return {}
 
+    def bytes_schema(self, schema: Any) -> JsonSchemaValue:
+        """With no bounds, which are on the bytes and not on their text."""
+        return {"type": "string", "format": "base64url"}
+
     def default_schema(self, schema: Any) -> JsonSchemaValue:
         """A default may be a secret. Also, openapi-typescript makes a field with one required."""
         return self.generate_inner(schema["schema"])

@@ -26,13 +26,21 @@ from pydantic import (
 from pydantic_core import to_json
 
 from perdure_streams.codec.class_lookup import find_class
-from perdure_streams.codec.coercion import A_REPLY, DroppedKeys, check_keys, lenient, lossless
+from perdure_streams.codec.coercion import (
+    A_REPLY,
+    DroppedKeys,
+    check_keys,
+    lenient,
+    lossless,
+    validator_of,
+)
 from perdure_streams.codec.compare import Difference, difference, is_missing
 from perdure_streams.codec.described import Describer, Misfit, Reviver, is_described
 from perdure_streams.codec.expansion import check_expansion
 from perdure_streams.codec.fastpath import Copier, copier
 from perdure_streams.codec.flatten import SAFE, Flattener, NotData, TypedFlattener, clone
-from perdure_streams.codec.from_dicts import input_validator
+from perdure_streams.codec.from_dicts import input_schema
+from perdure_streams.codec.json_bytes import BASE64, with_base64
 from perdure_streams.codec.records import MissingField, has_loose_attributes
 from perdure_streams.codec.schemas import (
     classes_in,
@@ -174,7 +182,7 @@ class Codec:
     def coerce(self, value: Any, *, from_json: bool = False) -> Any:
         """Pydantic's validation of a caller's input. It raises whatever the validators raise."""
         if from_json:
-            valid = self._for_input.validate_json(to_json(value, inf_nan_mode="constants"))
+            valid = self._for_json.validate_json(to_json(value, inf_nan_mode="constants"))
         elif self._untyped:
             return value
         else:
@@ -220,8 +228,16 @@ class Codec:
 
     @cached_property
     def _for_input(self) -> Any:
-        made = input_validator(self._schema, lambda kind, value: codec_for(kind).coerce(value))
-        return made or self._validator
+        schema = input_schema(self._schema, lambda kind, value: codec_for(kind).coerce(value))
+        return self._validator if schema is self._schema else validator_of(schema)
+
+    @cached_property
+    def _for_json(self) -> Any:
+        schema = input_schema(
+            with_base64(self._schema),
+            lambda kind, value: codec_for(kind).coerce(value, from_json=True),
+        )
+        return validator_of(schema, BASE64)
 
     def _load(self, plain: Any, what: str, validate: Callable[..., Any]) -> Any:
         try:

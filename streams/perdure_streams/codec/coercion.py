@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from pydantic import AliasChoices, AliasPath, BaseModel, RootModel
-from pydantic_core import SchemaValidator, core_schema
+from pydantic_core import CoreConfig, SchemaValidator, core_schema
 
 from perdure_streams.codec.packing import ATOMS
 from perdure_streams.codec.schemas import VALUES, has_generics, nodes
@@ -49,9 +49,9 @@ def lenient(schema: Any) -> SchemaValidator | None:
     return validator_of(rewritten(schema, _leniently))
 
 
-def validator_of(schema: Any) -> SchemaValidator:
+def validator_of(schema: Any, config: CoreConfig | None = None) -> SchemaValidator:
     """One that follows this schema all the way, and not each model's own."""
-    return SchemaValidator(schema, _use_prebuilt=False)
+    return SchemaValidator(schema, config, _use_prebuilt=False)
 
 
 def rewritten(held: Any, change: Callable[[Any], Any]) -> Any:

@@ -7,17 +7,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, get_type_hints
 
-from pydantic_core import SchemaValidator
-
-from perdure_streams.codec.coercion import DroppedKeys, rewritten, validator_of, wrapped
+from perdure_streams.codec.coercion import DroppedKeys, rewritten, wrapped
 from perdure_streams.codec.schemas import nodes
 
 #: Validates a value by an annotation.
 Coerce = Callable[[Any, Any], Any]
 
 
-def input_validator(schema: Any, coerce: Coerce) -> SchemaValidator | None:
-    """None if the schema has no such class."""
+def input_schema(schema: Any, coerce: Coerce) -> Any:
+    """The same schema if it has no such class."""
 
     def change(node: Any) -> Any:
         if _is_table(node):
@@ -25,8 +23,8 @@ def input_validator(schema: Any, coerce: Coerce) -> SchemaValidator | None:
         return wrapped(node, partial(_attrs, node["cls"], coerce)) if _is_attrs(node) else node
 
     if not any(_is_table(node) or _is_attrs(node) for node in nodes(schema)):
-        return None
-    return validator_of(rewritten(schema, change))
+        return schema
+    return rewritten(schema, change)
 
 
 def _is_table(node: Any) -> bool:
