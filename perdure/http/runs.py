@@ -26,6 +26,7 @@ from perdure_streams.codec.codec import explain
 from perdure_streams.errors import Unreadable
 from perdure_streams.protocol.ids import random_id
 from perdure_streams.protocol.search import END_OF_TIME
+from perdure_streams.protocol.tags import parse_tags
 from perdure_streams.store.operations import reading
 from perdure_streams.store.operations.reading import RunRecord
 
@@ -195,7 +196,8 @@ async def get_run(exchange: Exchange, id: str) -> Response:
 
 async def list_runs(exchange: Exchange) -> Response:
     query, caller = exchange.query(shapes.RunsQuery), exchange.caller
-    where = Filter(query.phase, query.name, None, caller.project, caller.session)
+    tags = parse_tags(exchange.request.query_params.getlist("tag")) or None
+    where = Filter(query.phase, query.name, None, caller.project, caller.session, tags)
     before = min(int(query.cursor or END_OF_TIME), END_OF_TIME)
     page, last = shapes.RunPage(runs=[], next=None), 0
     readable = Readable(exchange)

@@ -42,6 +42,7 @@ class MessageQuery(WaitQuery):
 class RunsQuery(Query):
     phase: Phase | None = None
     name: str | None = Field(None, min_length=1, description="A task, or Type.handler.")
+    tag: str | None = Field(None, description="A tag, as name=value. It may be repeated.")
     limit: Limit = PAGE
     cursor: str | None = Field(None, pattern="^[0-9]{1,16}$", description="A page's `next`.")
 

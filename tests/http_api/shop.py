@@ -97,8 +97,8 @@ def declare(app):
         raise errors.get(kind, ValueError)("the password is hunter2")
 
     @app.task
-    async def binary() -> bytes:
-        return b"\xff"
+    async def binary() -> str:
+        return "\udcff"  # a lone surrogate, which has no UTF-8
 
     @app.task
     async def ask() -> int:

@@ -2,13 +2,15 @@
 
 import asyncio
 import random
+from dataclasses import dataclass
 from urllib.parse import quote
 
 import attrs
 import pytest
-from pydantic import Base64Bytes
+from pydantic import Base64Bytes, BaseModel, ConfigDict
 from starlette.applications import Starlette
 from starlette.routing import Mount
+from typing_extensions import TypedDict
 
 from perdure import Actor, App, Budget, ConfigError, handler, wait_signal
 from perdure.http import Signal
@@ -51,6 +53,74 @@ async def test_a_validator_that_decodes_runs_once(app):
         run = await start(http, "/tasks/measure", first="/w==")
         await http.post(path(run, "signals/more"), json="//8=")
         assert (await ended(http, run))["result"] == {"sizes": [1, 2]}
+
+
+class Photo(BaseModel):
+    data: bytes
+
+
+class HexPhoto(Photo):
+    model_config = ConfigDict(val_json_bytes="hex", ser_json_bytes="hex")
+
+
+class EncodedPhoto(BaseModel):
+    data: Base64Bytes
+
+
+class PhotoDict(TypedDict):
+    data: bytes
+
+
+@dataclass
+class PhotoData:
+    data: bytes
+
+
+@attrs.define
+class PhotoAttrs:
+    data: bytes
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "back"),
+    [
+        (dict[str, bytes | None], "+/8=", "-_8="),
+        (Photo, "-_8", "-_8="),
+        (PhotoDict, "+/8=", "-_8="),
+        (PhotoData, "+/8=", "-_8="),
+        (PhotoAttrs, "+/8=", "-_8="),
+        (HexPhoto, "fbff", "fbff"),
+        (EncodedPhoto, "+/8=", "+/8="),
+    ],
+)
+async def test_bytes_are_base64_in_arguments_signals_and_results(app, kind, given, back):
+    @app.task
+    async def keep(photo: kind) -> tuple[kind, list[int]]:
+        data = photo["data"] if isinstance(photo, dict) else photo.data
+        return photo, list(data + await wait_signal("more", bytes))
+
+    http = client(app.http_api(authorize, [keep, Signal("more", bytes)]))
+    async with app.worker():
+        run = await start(http, "/tasks/keep", photo={"data": given})
+        assert problem(await http.post(path(run, "signals/more"), json="no base64!"))[0] == 422
+        await http.post(path(run, "signals/more"), json="AA==")
+        assert (await ended(http, run))["result"] == [{"data": back}, [251, 255, 0]]
+
+
+async def test_a_caller_finds_its_own_runs_by_their_tags(shop):
+    async def found(*tags):
+        page = await shop.http("acme").get("/runs", params={"tag": tags})
+        return [run["id"] for run in page.json()["runs"]]
+
+    for id, project, tags in [
+        ("a", "acme", {"order": "1", "shop": "x"}),
+        ("b", "acme", {"order": "2", "shop": "x"}),
+        ("c", "globex", {"order": "1", "shop": "x"}),
+    ]:
+        await shop.echo.options(id=id, project=project, tags=tags)(0)
+    assert await found("shop=x") == ["b", "a"]
+    assert await found("order=1", "shop=x") == ["a"]
+    assert problem(await shop.http("acme").get("/runs?tag=order"))[0] == 422
 
 
 async def test_a_key_whose_run_has_been_removed_does_not_run_again(app):
