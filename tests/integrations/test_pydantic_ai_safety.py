@@ -187,7 +187,7 @@ async def test_a_chat_keeps_a_turn_that_does_not_finish(model, end):
     results = {message["tool_call_id"]: message["content"] for message in messages[5:7]}
     refunded, notified = (results[call["id"]] for call in messages[4]["tool_calls"])
     assert refunded == '{"refunded":5}'
-    assert notified == "sent" if end == "model fails" else "interrupted" in notified
+    assert notified == "sent" if end == "model fails" else "may not have taken effect" in notified
 
 
 async def test_override_reaches_the_runs_that_start_inside_it():

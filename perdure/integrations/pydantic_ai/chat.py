@@ -7,12 +7,15 @@ from pydantic_ai import (
     AgentRunResult,
     ModelMessage,
     ModelRequest,
+    ToolReturnPart,
     UserContent,
     UserPromptPart,
     capture_run_messages,
 )
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.messages import repair_messages
+
+from perdure.integrations.common.tool_calls import UNFINISHED
 
 OutputT = TypeVar("OutputT")
 
@@ -42,4 +45,9 @@ async def run_turn(
 def _so_far(messages: list[ModelMessage], earlier: list[ModelMessage]) -> list[ModelMessage]:
     # Not by position: the run merges and repairs the earlier messages, and a hook may drop some.
     runs = {None, *(message.run_id for message in earlier)}
-    return repair_messages([m for m in messages if m.run_id not in runs and m.parts])
+    turn = repair_messages([m for m in messages if m.run_id not in runs and m.parts])
+    for part in (part for message in turn for part in message.parts):
+        # pydantic-ai's own words suggest that nothing happened, and so invite a second call.
+        if isinstance(part, ToolReturnPart) and part.outcome == "interrupted":
+            part.content = UNFINISHED
+    return turn
