@@ -1,7 +1,6 @@
 """An operations agent that serves many customers. Each customer is a project."""
 
 import asyncio
-import logging
 import os
 
 import httpx
@@ -31,7 +30,6 @@ WORLD = f"http://127.0.0.1:{os.environ.get('PORT', 8700)}"
 #: A deploy may change this: instructions are no part of a recorded request's identity.
 INSTRUCTIONS = os.environ.get("INSTRUCTIONS", "Be curt.")
 
-logging.basicConfig(level=logging.WARNING)
 app = App("operations", hot=0.2)  # so short that the story's data reaches the history store
 set_price("scripted", input=2, output=8)
 model = OpenAIChatModel("scripted", provider=OpenAIProvider(f"{WORLD}/v1", api_key="unused"))

@@ -82,7 +82,12 @@ class Stop:
 
 def set_up_logging() -> None:
     """Log at INFO to stderr. This changes nothing if the app has set logging up itself."""
+    if logging.root.handlers:
+        return
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")
+    # At INFO these log each request's URL, which may hold a key.
+    for client in map(logging.getLogger, ("httpx", "httpx2")):
+        client.setLevel(client.level or logging.WARNING)
 
 
 def prepare(target: str) -> App:

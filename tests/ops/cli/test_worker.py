@@ -134,6 +134,34 @@ def test_a_worker_says_so_if_its_module_declares_nothing(fleet):
     assert "declares no task and no handler" in fleet.start().output
 
 
+FETCHING = """
+import logging
+
+import httpx
+import httpx2
+
+@step
+async def fetch() -> None:
+    for library in httpx, httpx2:
+        transport = library.MockTransport(lambda request: library.Response(200))
+        async with library.AsyncClient(transport=transport) as http:
+            await http.get("http://localhost/hook?key=hunter2")
+    logging.getLogger("shop").info("fetched")
+
+@app.task
+async def job() -> None:
+    await fetch()
+"""
+
+
+async def test_the_log_has_the_apps_own_lines_and_no_url_that_a_step_asks_for(fleet):
+    code = fleet.deploy(FETCHING)
+    worker = fleet.start()
+    async with code.app:
+        await code.job()
+    assert "fetched" in worker.output and "hunter2" not in worker.output
+
+
 async def test_accents_in_an_ascii_locale(fleet):
     code = fleet.deploy("@app.task\nasync def greet(name: str) -> None: ...")
     async with code.app.worker():
