@@ -25,11 +25,11 @@ FILE_2 = FILE.with_name("2.perdure")
 SHA256 = {
     FILE: "2a8b982dcb03178502d321e5d4f001a262cc8fd6af94f678964da5f750b3820e",
     LOG: "2b2d2a24e8d63711306eced515e1410b1749acb013bd3737d7cb0f1432557386",
-    FILE_2: "8befdccddef309ec00a821036625ffdafaeac558b8af87a0cf9a45b6c8f4d26e",
-    FILE_2.with_suffix(".aof"): "1f50bc2b3960206218ccf7e2d5e82a9b692c98b23afd43f5325c0ccdcb832abe",
+    FILE_2: "98f1a18421218ffd00bbb6df4d083933120256a13e68b181e658407001f44d49",
+    FILE_2.with_suffix(".aof"): "4e68230098c75392f76b9897c5aa1d512aaed89984abe7abde691b2c7e0f86cf",
     FILE_2.with_suffix(
         ".sqlite"
-    ): "4215b669c32904fe8bba461d9a5f030f5ef42bd6fbc48accd1efcf33976fb7fa",
+    ): "4048959e9f9696a8827cf5b7d4fcce3fb8eea9b77f7fac866a3ea052d5d01f1b",
 }
 #: What these waiting runs return once the signal `go` has brought a "!" to all but the tree.
 WAITING = {

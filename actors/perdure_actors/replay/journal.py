@@ -61,11 +61,11 @@ class Journal:
 
     __slots__ = (
         "_end", "_policy_since", "_undecided", "aliases", "birth", "borrowed", "branches",
-        "children",
-        "claimed", "compensated", "copies", "drains", "earlier", "elsewhere", "interrupts",
-        "issued", "last_own", "last_start", "lineage", "message", "once_steps", "outcomes",
-        "parked", "policy", "repeatable", "restarted", "retries", "side_holds", "signals", "spare",
-        "stand_in", "start", "streamed", "taken", "twins", "undo", "usage", "version", "voided",
+        "children", "claimed", "compensated", "copies", "drains", "earlier", "elsewhere",
+        "interrupts", "issued", "last_own", "last_start", "lineage", "message", "once_steps",
+        "outcomes", "parked", "policy", "repeatable", "restarted", "retries", "side_holds",
+        "signals", "spare", "stand_in", "start", "streamed", "taken", "twins", "undo", "usage",
+        "version", "voided",
     )  # fmt: skip
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:

@@ -55,4 +55,4 @@ class Heritage:
     twin: Twin
     #: The number and time of each.
     resumes: list[list[int]]
-    borrowed: dict[str, list[Any]] = field(default_factory=dict)
+    borrowed: dict[str, list[Any]]

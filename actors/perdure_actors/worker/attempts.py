@@ -240,7 +240,9 @@ class StepRunner(StepInfo):
         """Go on from where earlier owners left the call. Returns whether to attempt it."""
         journal, key = self._execution.replay.journal, self.call.key
         if key in journal.issued:
-            self._record(False, self.step.unknown_outcome("its worker stopped while it ran"))
+            self._record(
+                False, self.step.unknown_outcome("it was cut short, as when its worker stops")
+            )
             return False
         if key in journal.retries:
             self.attempt = journal.retries[key].attempt + 1
