@@ -46,6 +46,8 @@ CROSSING_SECONDS = (0.02, 0.1, 0.3, 0.6)
 # How long an erase waits for a worker to trim a shard, and how often it looks.
 TRIM_SECONDS, TRIM_PAUSE_SECONDS = 10.0, 0.02
 REASON_CHARS = 2**20
+# How many runs' streams a listing reads together. Thousands of tasks keep the collector busy.
+STREAMS_AT_ONCE = 256
 # Fixes in errors, for which an operator is shown a command.
 LIST_PENDING = "approvals.pending() lists"
 LIST_GRANTS = "approvals.grants() lists"
@@ -310,7 +312,9 @@ async def _with_arguments(
                     if not missing:
                         return
 
-    await asyncio.gather(*(search(*stream) for stream in streams.items()))
+    left = iter(streams.items())
+    while some := list(islice(left, STREAMS_AT_ONCE)):
+        await asyncio.gather(*(search(*stream) for stream in some))
     return found
 
 
