@@ -210,7 +210,12 @@ class App:
         overlap: Overlap = "skip",
         catch_up: CatchUp = "latest",
     ) -> None:
-        """Start one run of a task or handler at each tick, however many workers there are."""
+        """Start one run of a task or handler at each tick, however many workers there are.
+
+        An expression whose hour or minute starts with `*` follows the real hours when the clocks
+        change. A new expression or zone counts from its deploy, with no catching up. Retention
+        removes a tick's run whole, and leaves no tombstone.
+        """
         schedule = checked_schedule(self.registry, call, cron, args, tz, overlap, catch_up)
         self._declarations.schedule(id, schedule)
 
@@ -396,7 +401,8 @@ class App:
     ) -> None:
         """Make or change a schedule that deploys leave alone.
 
-        It belongs to the call's project, or else to that of the run that sets it.
+        It belongs to the call's project, or else to that of the run that sets it. A new
+        expression or zone counts from now, and a paused schedule stays paused.
         """
         schedule = checked_schedule(self.registry, call, cron, args, tz, overlap, catch_up)
         await self._schedules.set(id, schedule)
@@ -458,7 +464,7 @@ class App:
 
         They start after `Last-Event-ID`, or else the query's `after`. Secrets are masked. Without
         `kinds` they are those that a UI needs, and without `results` a run's end has no value.
-        `descendants` adds the runs below, but for a branch whose top `include` is false of.
+        `descendants` adds the runs below, except a child for which `include` is false, and its own.
         The protocol "ai-sdk" gives one run as a UI message.
         """
         from perdure.agents.sse import Options, respond  # workers need not load a web framework
@@ -478,7 +484,8 @@ class App:
         """An ASGI app through which callers start, follow and steer runs.
 
         `await authorize(request)` gives a `perdure.http.Caller`, or None to refuse the request.
-        `expose` lists the tasks, handlers and names of signals that a caller may use.
+        `expose` lists the tasks, handlers and names of signals that a caller may use. If several
+        actor classes share a handler, list it as `(Chat, "say")`.
         `results` is that of `event_stream`, for the API's streams.
         """
         from perdure.http.api import HttpApi

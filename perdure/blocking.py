@@ -79,7 +79,8 @@ class BlockingClient(_Forwarding):
     """The app's methods, blocking. Any thread may use it, and so may a forked process.
 
     It connects on first use and stays connected until `close()`. If it is first used in a `with`
-    block, it disconnects when the last such block is left.
+    block, it disconnects when the last such block is left. An iterator may read up to 256 items
+    ahead of its caller. Under gevent the event loop still gets a real thread.
     """
 
     get_run: Callable[[str], BlockingRun[Any]]

@@ -40,7 +40,8 @@ def require_approval(
     """Wait until a person or a standing grant allows this call. It holds no worker meanwhile.
 
     Raises `Denied` if it is refused, or not answered within `timeout`. `scopes` are the standing
-    grants that the call accepts; it can always be granted `once`.
+    grants that the call accepts; it can always be granted `once`. A resume keeps the approvals
+    that were given, and asks again for one that was denied or still pending.
     """
     # Without its `await`, the handler would go on to the very thing that needs approving.
     return prerequisite("require_approval", partial(_approval, tool, args, timeout, scopes))

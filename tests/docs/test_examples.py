@@ -97,6 +97,19 @@ def test_an_example_of_a_test_passes(block, shell):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", sorted({block.page for block in of_kind("file")}), ids=name_of)
 def test_a_page_can_be_followed_in_a_terminal(page, shell):
+    follow(page, shell)
+
+
+@pytest.mark.slow
+def test_the_sessions_on_the_tutorials_app_can_be_followed(shell):
+    app = next(block for block in of_kind("file") if block.file == "support.py")
+    (shell.folder / app.file).write_text(app.text)
+    for page in ("cli.md", "backups.md"):
+        follow(ROOT / "docs" / page, shell)
+    assert "<Look up the sky>" in shell.run("perdure show sky")  # in the imported copy
+
+
+def follow(page, shell):
     for block in (block for block in BLOCKS if block.page == page):
         if block.kind == "file":
             (shell.folder / block.file).write_text(block.text)

@@ -97,7 +97,10 @@ class Run(Generic[T_co]):
         await context_for(self._registry).signal(self.id, name, plain)
 
     async def cancel(self, force: bool = False) -> None:
-        """Ask the run and its child tasks to stop. With `force`, none of their code runs."""
+        """Ask the run and its child tasks to stop. With `force`, none of their code runs.
+
+        It returns once the request is stored. A second cancel without `force` does nothing.
+        """
         await context_for(self._registry).cancel(self.id, force)
 
     async def steps(self) -> list[StepRecord]:
@@ -153,7 +156,7 @@ class Run(Generic[T_co]):
         return context
 
     async def top_up(self, tokens: int = 0, cost: float = 0.0) -> None:
-        """Raise the budget that the run was started with. If that has stopped it, resume it."""
+        """Raise the budget that the run was started with. A failed run still needs a resume."""
         context: Any = context_for(self._registry)
         budget = await (_own_budget if context.in_handler else context.own_budget)(self.id)
         if budget is None:

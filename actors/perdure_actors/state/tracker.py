@@ -1,4 +1,9 @@
-"""An actor's state: a model's fields, stored as a plain dict and changed by patches."""
+"""An actor's state: a model's fields, stored as a plain dict and changed by patches.
+
+A field that the class has gained gets its default, and the next commit stores it. So does a nested
+model's new field that has a `default_factory`, because an id must not change at each load. A
+constant default of a nested model is filled in at each load, until that item changes.
+"""
 
 from typing import Any, Generic, TypeVar
 

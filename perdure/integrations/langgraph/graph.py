@@ -73,6 +73,11 @@ def durable(
     subgraph or an entrypoint, and `step_timeout`, also count the time that the run waits.
     `interrupt_before` works only on the outermost graph, and a subgraph is saved only if it has
     `checkpointer=True`.
+
+    A checkpointer loads the thread in a step, and saves it in a step after each superstep. Each
+    step is a run of its own to callbacks and to LangSmith, which hear nothing of the whole graph
+    or its routers. Only `UsageMetadataCallbackHandler` keeps its totals across a replay. In
+    `astream`, a step's messages and custom output arrive once the step is recorded.
     """
     if not isinstance(graph, Pregel):
         raise ConfigError(

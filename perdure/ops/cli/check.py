@@ -32,6 +32,7 @@ def check(
     """Replay unfinished runs and load actors' state with this code, and list what it would harm.
 
     No step is executed and nothing is written. It exits with 1 if it finds any harm.
+    Actors belong to no project, so --project leaves the idle ones out.
     """
     app = existing_app(target, needs_code=True)
     with_actors = not runs_only and project is None  # an actor is of no project
