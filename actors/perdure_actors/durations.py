@@ -12,6 +12,7 @@ LONGEST = 100 * 365 * 86400.0
 
 
 def seconds(duration: Duration, what: str, *, positive: bool = False) -> float:
+    """A number of seconds or a `timedelta`, checked, in seconds. An error names `what`."""
     value = duration.total_seconds() if isinstance(duration, timedelta) else duration
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ConfigError(f"{what} is {duration!r}. Give a number of seconds or a timedelta.")

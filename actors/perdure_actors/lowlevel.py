@@ -1,4 +1,7 @@
-"""The kernel's interface for extensions, beside the names in `public`. docs/extending.md has it."""
+"""The kernel's interface for extensions, beside the names in `public`.
+
+docs/extending.md is the guide to it.
+"""
 
 from perdure_actors.api.bundles import Bundling, bundled
 from perdure_actors.api.later_calls import StoredCall

@@ -1,4 +1,4 @@
-"""The page on extending lists the whole interface for extensions, with its true parameters."""
+"""The page on extending names the whole interface for extensions, and the source describes it."""
 
 import inspect
 import re
@@ -9,77 +9,67 @@ from perdure import Attempt, Middleware, RunInfo, lowlevel
 from tests.docs.pages import ROOT, blocks
 
 PAGE = ROOT / "docs/extending.md"
-SECTIONS = dict(
-    re.findall(r"^##+ `?([^`\n]+)`?\n(.*?)(?=^##|\Z)", PAGE.read_text(), re.MULTILINE | re.DOTALL)
+EXAMPLES = ROOT / "examples/extending/README.md"
+CLASSES = [
+    *(
+        getattr(lowlevel, name)
+        for name in ["HandlerContext", "Hold", "Reader", "Reminder", "Erasure", "Codec"]
+    ),
+    Middleware,
+    Attempt,
+    RunInfo,
+]
+# Extensions call the public functions, which go through these.
+BEHIND_PUBLIC_FUNCTIONS = set(
+    re.findall(
+        r"def (\w+)",
+        inspect.getsource(lowlevel.HandlerContext).partition("# What the public functions")[2],
+    )
 )
-MIDDLEWARE = SECTIONS["Middleware"] + SECTIONS["The other hooks"]
 
 
-def members(cls):
-    names = {name for base in cls.__mro__ for name in (*vars(base), *inspect.get_annotations(base))}
-    return {name for name in names if not name.startswith("_")}
+def is_described(thing, name, source):
+    """By a docstring of its own or, for a plain value, by a `#:` comment above it."""
+    if inspect.isroutine(thing) or inspect.isclass(thing) or inspect.ismodule(thing):
+        return bool(thing.__doc__) and not thing.__doc__.startswith(f"{name}(")
+    commented = re.search(rf"#:.*\n *{name}\b *[:=]", source)
+    return bool(commented or (isinstance(thing, property) and thing.__doc__))
 
 
-def rows(section):
-    return re.findall(r"^\| (`.*)", section, re.MULTILINE)
+def test_the_page_lists_exactly_the_names_of_lowlevel():
+    table = PAGE.read_text().partition("| For | Names |")[2]
+    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(lowlevel.__all__)
 
 
-def names_in(text):
-    return set(re.findall(r"`(?:await |@)?(\w+)[^`]*`", text))
+def test_each_name_is_described():
+    source = "".join(path.read_text() for path in ROOT.glob("[as]*/perdure_*/**/*.py"))
+    names = lowlevel.__all__
+    assert [name for name in names if not is_described(getattr(lowlevel, name), name, source)] == []
 
 
-def subjects(section):
-    """The first column of its tables."""
-    return " ".join(row.partition(" | ")[0] for row in rows(section))
+@pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: cls.__name__)
+def test_each_member_is_described(cls):
+    bases = [base for base in cls.__mro__ if base.__module__.startswith("perdure")]
+    source = "".join(map(inspect.getsource, bases))
+    names = {name for base in bases for name in (*vars(base), *inspect.get_annotations(base))}
+    if cls is lowlevel.HandlerContext:
+        names -= BEHIND_PUBLIC_FUNCTIONS
+    public = sorted(name for name in names if not name.startswith("_"))
+    assert [
+        name for name in public if not is_described(getattr(cls, name, None), name, source)
+    ] == []
 
 
-@pytest.mark.parametrize(
-    ("owner", "section"),
-    [
-        (lowlevel, SECTIONS["perdure.lowlevel"]),
-        (lowlevel.HandlerContext, SECTIONS["HandlerContext"]),
-        (lowlevel.Hold, SECTIONS["Hold"]),
-        (lowlevel.Reader, SECTIONS["Reader"]),
-        (Middleware, MIDDLEWARE),
-        (Attempt, MIDDLEWARE),
-        (RunInfo, MIDDLEWARE),
-    ],
-    ids=["lowlevel", "HandlerContext", "Hold", "Reader", "Middleware", "Attempt", "RunInfo"],
-)
-def test_no_name_is_missing(owner, section):
-    names = set(lowlevel.__all__) if owner is lowlevel else members(owner)
-    assert names - names_in(" ".join(rows(section))) == set()
-
-
-@pytest.mark.parametrize(
-    ("owners", "section"),
-    [
-        ([lowlevel], SECTIONS["perdure.lowlevel"]),
-        ([lowlevel.HandlerContext], SECTIONS["HandlerContext"]),
-        ([lowlevel.Hold], SECTIONS["Hold"]),
-        ([lowlevel.Reader], SECTIONS["Reader"]),
-        ([lowlevel.Codec], SECTIONS["Codec"].replace("Codec.", "")),
-        ([Middleware, Attempt], MIDDLEWARE),
-    ],
-    ids=["lowlevel", "HandlerContext", "Hold", "Reader", "Codec", "Middleware"],
-)
-def test_each_function_exists_and_takes_what_is_shown(owners, section):
-    calls = re.findall(r"[`@ ](\w+)\(([^`]*)\)`", subjects(section))
-    assert calls
-    for name, arguments in calls:
-        (function,) = (getattr(owner, name) for owner in owners if hasattr(owner, name))
-        shown = re.findall(r"(?:^|, )\*?(\w+)", arguments)
-        real = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-        assert shown == [p.name for p in real if p.name in shown or p.default is p.empty], name
-
-
-def test_no_name_is_listed_that_is_gone():
-    assert names_in(subjects(SECTIONS["perdure.lowlevel"])) <= set(lowlevel.__all__)
-    assert names_in(subjects(SECTIONS["HandlerContext"])) <= members(lowlevel.HandlerContext)
+def test_each_hook_takes_what_is_shown():
+    hooks = re.findall(r"^\| `(\w+)\((.*)\)` \|", PAGE.read_text(), re.MULTILINE)
+    assert hooks
+    for name, arguments in hooks:
+        real = list(inspect.signature(getattr(Middleware, name)).parameters)
+        assert real == ["self", *arguments.split(", ")]
 
 
 def test_the_examples_import_only_public_names():
-    source = "".join(block.text for block in blocks(PAGE))
+    source = "".join(block.text for page in (PAGE, EXAMPLES) for block in blocks(page))
     assert set(re.findall(r"(?:from|import) (perdure\S*)", source)) == {
         "perdure",
         "perdure.lowlevel",

@@ -27,7 +27,11 @@ _METHODS: dict[Callable[..., Any], tuple[Callable[..., None], range]] = {}
 
 
 class Bundling(Actor):
-    """The base of a system actor that has `@bundled` handlers."""
+    """The base of a system actor that has `@bundled` handlers.
+
+    The messages that reach the server at once take one turn. That turn calls their methods in
+    order, and then awaits `after_bundle`.
+    """
 
     async def after_bundle(self) -> None:
         """Do what needs doing only once for all the messages of a bundle."""
@@ -45,7 +49,10 @@ class Bundling(Actor):
 def bundled(method: Callable[Concatenate[Any, P], None]) -> Handler[P, None]:
     """Make a plain def a handler whose messages from holds and from steps' attempts are bundled.
 
-    A message that is sent in any other way is a bundle of one.
+    A message that is sent in any other way is a bundle of one. Bundled messages keep their order
+    among themselves, but an ordinary one may pass them. Their arguments are plain data of up to
+    64 KiB, and are not validated. A method that raises fails its whole bundle, whose messages are
+    then lost. So deploy a new method to every worker before any worker calls it.
     """
     require_plain(method, "A @bundled handler")
 

@@ -82,6 +82,7 @@ declared_steps: set[str] = set()
 #: An adapter's record is a dict that names its form under this key. The form's function makes of
 #: it the `result` that `run.steps()` gives, in a process that need not have the adapter's code.
 RESULT_FORM = "perdure.form"
+#: Those functions, by the names of their forms.
 result_forms: dict[str, Callable[[dict[str, Any]], Any]] = {}
 _by_name: "dict[str, WeakSet[Step[..., Any]]]" = {}
 running_step: ContextVar[StepInfo | None] = ContextVar("perdure.step", default=None)

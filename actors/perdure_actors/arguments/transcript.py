@@ -7,6 +7,9 @@ digests, which it gets from the heads of `Arguments` entries and keeps in the ac
 
 The payload of an entry is the arguments as a *node*, and then each sequence's new pieces, also as
 nodes. A node is a `Form` and a value, more nodes, or the number of a sequence.
+
+A span is `[sequence, first piece, count]`. Sequences are numbered from the entry after `base`, and
+a piece's digest is 8 bytes of keyed BLAKE2b.
 """
 
 import re

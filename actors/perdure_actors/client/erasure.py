@@ -29,6 +29,7 @@ class Erasure:
 
     @classmethod
     def of(cls, registry: Registry | None, project: str) -> "Erasure":
+        """For the app of `app.registry`, or in a step for that of its worker."""
         return cls(client_of(registry), project)
 
     @classmethod
@@ -68,6 +69,8 @@ class Erasure:
 
     @asynccontextmanager
     async def beating(self) -> AsyncIterator[None]:
+        """Keep calling `beat` for the length of an `async with`."""
+
         async def repeat() -> None:
             while True:
                 await asyncio.sleep(BEAT_SECONDS)
@@ -88,6 +91,7 @@ class Erasure:
         return [split_address(address) for address in shared]
 
     async def tally(self, what: str, count: int) -> None:
+        """Add to the counts of what has been removed."""
         await erasing.tally(self._store, self.project, what, count)
 
     async def end(self) -> Counter[str]:

@@ -52,6 +52,7 @@ class Reader:
 
     @property
     def reminders(self) -> Reminders:
+        """The app's reminders, to read, list, count and delete."""
         return Reminders(self._client)
 
     def now(self, address: str) -> int:

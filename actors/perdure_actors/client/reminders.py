@@ -22,7 +22,11 @@ PAGE = 256
 
 
 class Reminder:
-    """One reading of a reminder, and what is to be done along with the next write."""
+    """One reading of a reminder, and what is to be done along with the next write.
+
+    A reminder is a sealed value that has a system actor called when it is due. `app.schedules()`
+    reads every reminder as a schedule, so store no others.
+    """
 
     def __init__(self, client: Client, id: str, found: reminders.Found) -> None:
         self._client, self._version = client, found.version
@@ -40,6 +44,7 @@ class Reminder:
         return run_id_for(target, "")
 
     def cancel(self, run_id: str) -> None:
+        """Cancel a run, as part of the next write."""
         self._posts.append(commands.cancel(run_id, commands.NO_REPLY, False))
 
     def ring_after(self, run_id: str) -> None:
@@ -51,8 +56,9 @@ class Reminder:
     ) -> bool:
         """Returns False, having done nothing, if the reminder has changed since it was read.
 
-        From `due` on, the handler `ring` is called with no arguments until there is another write.
-        Its actor is deleted with the reminder. The `project` must not change. Errors name `what`.
+        From `due` on, the handler `ring` is called with no arguments each minute, until there is
+        another write. Its actor is deleted with the reminder. The `project` must not change.
+        Errors name `what`.
         """
         store, version = self._client.store, random_id()
         sealed = store.vault.seal(state, what, REMINDER_BYTES)

@@ -47,17 +47,21 @@ class Runs(Protocol):
 class Context(Protocol):
     """A client, or a `HandlerContext`."""
 
+    #: All that its app has declared.
     registry: Registry
+    #: Whether it is a `HandlerContext`.
     in_handler: bool
 
     @property
-    def runs(self) -> Runs: ...
+    def runs(self) -> Runs:
+        """What calls of tasks and of a `Run`'s methods go through."""
 
 
 class Hold(Protocol):
     """A request to a system actor, from `HandlerContext.request_hold`.
 
     The methods up to `keep` are for its `prepare`, and all that they add is committed together.
+    A `target` is the `.target` of a system actor's handler.
     A message's `key` tells it from the run's others to the same handler. It defaults to the hold's.
     """
 
@@ -117,7 +121,9 @@ class PreparedCall(Protocol):
 class HandlerContext(Context, Protocol):
     """The run whose handler is executing. An `identity` is plain data that names a call."""
 
+    #: The run, as middleware sees it.
     info: RunInfo
+    #: Seals and opens the app's payloads.
     vault: Vault
 
     @property
@@ -126,7 +132,10 @@ class HandlerContext(Context, Protocol):
 
     @property
     def unloading(self) -> bool:
-        """Whether the run is leaving this worker, so that a `CancelledError` is no real cancel."""
+        """Whether the run is leaving this worker, so that a `CancelledError` is no real cancel.
+
+        The handler must then await nothing.
+        """
 
     @property
     def position(self) -> int:

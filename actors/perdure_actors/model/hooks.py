@@ -15,13 +15,17 @@ from perdure_streams.vault import Vault
 class RunInfo:
     """A run that a worker is executing."""
 
+    #: Its own id.
     id: str
+    #: That of its task or handler.
     name: str
     #: Where its stream is.
     address: str
     #: What its message carries: parent, owner, project, session, timeout, budgets, depth, trace.
     options: dict[str, Any]
-    queued: int  # on the server's clock, in milliseconds
+    #: When it was sent, in milliseconds on the server's clock.
+    queued: int
+    #: When it began, on the same clock.
     started: int
     #: Whether it is a message to a system actor.
     system: bool
@@ -40,18 +44,22 @@ class RunInfo:
 
     @property
     def parent(self) -> str | None:
+        """The id of the run that started it, if any."""
         return self.options.get("parent")
 
     @property
     def project(self) -> str | None:
+        """The project that it was given or has inherited."""
         return self.options.get("project")
 
     @property
     def session(self) -> str | None:
+        """The session that it was given or has inherited."""
         return self.options.get("session")
 
     @property
     def priority(self) -> int:
+        """The priority in its options, or 0."""
         priority: int = self.options.get("priority", 0)
         return priority
 
@@ -80,13 +88,18 @@ class Attempt(Protocol):
     def cleaning_up(self) -> bool:
         """Whether its run has been cancelled or has timed out, or was started by one that has."""
 
+    #: The run that called the step.
     run: RunInfo
     #: Counts from 1.
     attempt: int
+    #: Not as the caller spelled them: keywords may have become positions, and a value that equals
+    #: its default is left out. To check a value, read `arguments`.
     args: Any
+    #: The rest of the same call.
     kwargs: Any
-    #: Whether the step's body has begun, and what it has returned.
+    #: Whether the step's body has begun.
     started: bool
+    #: What the body returned, once it has.
     result: Any
 
     @property
@@ -133,7 +146,10 @@ class Middleware:
         return None
 
     def run_started(self, run: RunInfo) -> None:
-        """The start of a run has been committed, or its restart after a resume."""
+        """The start of a run has been committed, or its restart after a resume.
+
+        Its first step may have run by then. A run that is cancelled before it starts has no hooks.
+        """
 
     def run_ended(self, run: RunInfo, phase: str) -> None:
         """Its end has been committed: `done`, `failed`, `cancelled`, or `continued` as new."""

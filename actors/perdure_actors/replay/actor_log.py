@@ -1,4 +1,18 @@
-"""The fold of an actor's stream: its state, its mailbox, and the records of unfinished runs."""
+"""The fold of an actor's stream: its state, its mailbox, and the records of unfinished runs.
+
+A snapshot stands for every entry up to the actor's `base`. It is a sealed list of:
+
+1. the state;
+2. its version;
+3. the number after which mail is still to be read from the stream;
+4. the numbers of later mail whose runs have ended;
+5. the last number that changed the state;
+6. the entries of unfinished runs, such as signals that came before their turn. Except for a task or
+   a system actor, those lack their payloads, which are read from the stream;
+7. the stretches of the stream, as `[first, last]`, that hold the waiting mail;
+8. what the owner remembers of the transcript, as `[base, its time, next number, each recent
+   sequence's number and digests]`, or nil. Format 1 has none.
+"""
 
 from collections import deque
 from collections.abc import Sequence

@@ -13,6 +13,13 @@ from perdure_streams.protocol import entries as kinds
 from perdure_streams.protocol.constants import CARRIED_TWIN
 from perdure_streams.protocol.entries import Entry
 
+# A call's key is stored, as `IDENTITY.N` for the Nth call with that identity in the run:
+# - 32 hex digits: a step, or a command to another run, by the digest of its name and arguments.
+# - `tSPAN`, `uDEADLINE`: a timer.
+# - `e`, `w`, `p` or `o`, and 16 hex digits: an event, a wait for a signal, `patched`, or the
+#   operator's choice for a recorded call whose code is gone.
+# - `commit`, `cancel`: `commit()`, and the cancel of the run's children.
+
 #: In the key of what a step's attempt waits for, as opposed to the handler.
 SIDE = "/"
 #: Precedes a hold's key in the identity of the record that it was given up.

@@ -16,7 +16,10 @@ _MISSING: Any = object()
 
 
 class TrackedDict(dict[K, V]):
-    """For a large field of an actor. Its items are plain and immutable, and are not validated."""
+    """For a large field of an actor. A turn costs nothing for the items that it leaves alone.
+
+    Keys and values are numbers, strings or tuples of them, and are not validated.
+    """
 
     __slots__ = ("_removed", "_written", "derived", "size")
 
@@ -25,7 +28,8 @@ class TrackedDict(dict[K, V]):
         #: The keys that have been deleted, and those that have been set since, in order.
         self._removed: dict[K, None] = {}
         self._written: dict[K, None] = {}
-        #: For an index of the state. It lasts from turn to turn, and is None after each load.
+        #: For an index of the state. It lasts from turn to turn, and is None after each load
+        #: or failed turn.
         self.derived: Any = None
         #: About how many bytes it took when it was last stored.
         self.size = 0

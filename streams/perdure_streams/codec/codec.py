@@ -137,6 +137,7 @@ class Codec:
         return plain
 
     def load(self, plain: Any, what: str) -> Any:
+        """The value again, from the plain data that `dump` gave."""
         if type(plain) in self.direct:
             return plain
         if is_described(plain):

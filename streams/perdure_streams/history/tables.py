@@ -1,5 +1,6 @@
-"""The history store's tables. docs/format.md describes them.
+"""The history store's tables. They are part of the stored format.
 
+An id or an address is found by its 16-byte BLAKE2b hash. A `data` column is a sealed payload.
 Text that users give is stored as UTF-8 bytes, since PostgreSQL's text cannot hold every string.
 """
 
@@ -48,6 +49,8 @@ turns = Table(
     Column("turn", BigInteger, nullable=False),
 )
 
+# About 256 KiB of one stream. `data` is [address, incarnation, first, last, time, entries], with
+# the entries in msgpack as XRANGE gives them. It counts only up to its actor's `cold`.
 segments = Table(
     "perdure_segments",
     metadata,
@@ -69,6 +72,7 @@ snapshots = Table(
     Column("data", LargeBinary, nullable=False),
 )
 
+# A large payload, in parts of up to 8 MiB.
 values = Table(
     "perdure_values",
     metadata,
@@ -78,7 +82,7 @@ values = Table(
     Column("data", LargeBinary, nullable=False),
 )
 
-# A large value is kept while it has a row here.
+# A large value is kept while it has a row here. `holder` is empty until an entry refers to it.
 holders = Table(
     "perdure_holders",
     metadata,
@@ -92,6 +96,8 @@ holders = Table(
     Index("perdure_holders_by_actor", "app", "actor", "seq"),
 )
 
+# A finished run. `data` is [id, record, exception, plan, children, a task's actor record], and its
+# result is in its `end` entry. It counts only while Redis has no record and no order to delete it.
 # Add and remove its rows only through run_rows.py, which keeps the next two tables in step.
 runs = Table(
     "perdure_runs",

@@ -157,7 +157,7 @@ FINALIZER_WATCHER: Final = "w"  # answers a run that watches this one
 FINALIZER_COMMAND: Final = "f"  # posts a command
 FINALIZER_VOLATILE: Final = "v"  # the same, but also when the run's worker is replaced
 FINALIZER_AWAITED: Final = "a"  # nothing: it names a run that this one awaits
-FINALIZER_MESSAGE: Final = "m"  # nothing: it is the delayed message of a system actor's run
+FINALIZER_MESSAGE: Final = "m"  # nothing: it is a delayed message whose entry is gone
 
 # The first character of a timer, and what firing it does.
 TIMER_OF_RUN: Final = "t"  # tells a run that its sleep or timeout is over
@@ -177,7 +177,13 @@ QUIET_ACTOR: Final = "a"  # all that an actor with no work has
 QUIET_PREFIX: Final = "p"  # the entries of a busy actor that no load needs
 QUIET_RUN: Final = "r"  # a finished run whose entries have moved already
 
-# The first character of an order, and what it has the history store delete.
+# The first character of an order, and what it has the history store delete. A run's id, an address
+# or a value's id follows. Its value is a msgpack list of its number and its arguments:
+# - `mFIRST RUN` has the address, and the stretches to look in. It leaves the run's ends too.
+# - `tADDRESS` has the number.
+# - `cID` has the holder, the address, and the entry's number if trimming that frees the value.
+# - `fHOLDER` has what the holder has `lent`. A holder is a run's `created` or an actor's `inc`, a
+#   space, and its id or address.
 ORDER_RUN: Final = "r"  # a run's row
 ORDER_STREAM: Final = "s"  # an actor's entries and snapshot
 ORDER_ACTOR: Final = "a"  # the same, once each of the actor's runs has been erased

@@ -18,11 +18,14 @@ from perdure_streams.errors import Unreadable
 
 FORMAT: Final = 2
 
-#: What a message carries for its run, such as its parent and project.
+#: What a message carries for its run, such as its parent and project. With a given id it has a
+#: `label`: a schedule's tick in milliseconds, or None. In format 1 the tick ends the run's id.
 Options = dict[str, Any]
 #: A change of state: the version, whether it is the whole state, its payload, and perhaps a digest.
 Patch = list[Any]
 #: Which function made a step's record. `model/origins.py` of the kernel gives it its meaning.
+#: It is the module, the qualified name unless that is the step's, whether it was declared during a
+#: run, and a digest of the constants that it closes over. Format 1 has no origins or effects.
 StoredOrigin = list[Any]
 #: A call's arguments for `Vault.show_arguments`: a sealed excerpt, or format 1's line.
 Shown = bytes | str
@@ -129,7 +132,10 @@ class Signal(Entry):
 
 @_kind
 class Reply(Entry):
-    """Answers an `Ask`. The name is `ok`, the other run's final phase, or a refusal."""
+    """Answers an `Ask`. The name is `ok`, the other run's final phase, or a refusal.
+
+    A refusal's payload is its detail, as plain text.
+    """
 
 
 @_kind
@@ -194,6 +200,11 @@ class Branch(Entry):
     seed: str = ""
     step: str = ""
     #: What the journal had worked out from entries that the fork lacks; see `Journal.heritage`.
+    #: That is the keys of later effects (`spare`, `earlier`) and of calls that may be made again
+    #: (`voided`, `repeatable`), the steps `elsewhere`, the `resumes`, and its `twin`. A twin is
+    #: `[what a run's idempotency keys derive from, its children's twins by call key]`.
+    #: `borrowed` has, by a run's id, `[whether a fresh start keeps its outcome, its at-most-once
+    #: steps, its twin]`.
     heritage: dict[str, Any] | None = None
 
 
@@ -306,6 +317,7 @@ class Stopped(Entry):
 class Ask(Entry):
     """The run has sent a command. The name is that of the task or handler that it calls, if any."""
 
+    #: `call`, `send`, `tell`, `watch`, `order`, `signal` or `hold`.
     verb: str = ""
     #: For a hold, its label.
     shown: Shown = ""
@@ -325,8 +337,14 @@ class Timer(Entry):
 
 @_kind
 class Mark(Entry):
-    """The handler has passed a point that has no other record, such as a wait for a signal."""
+    """The handler has passed a point that has no other record, such as a wait for a signal.
 
+    The name is that of a signal, a patch or a step, or is empty.
+    """
+
+    #: `wait`, the answer of `patched`, an operator's `keep` or `rerun`, `left` for a wait that was
+    #: given up, or `kept` if the payload is what a hold keeps under its label. For a tool call,
+    #: `asked` says that approval was requested, and `refused` that the agent went on without it.
     value: str | bool | None = None
 
 
@@ -372,7 +390,7 @@ class State(Entry):
 class Undo(Entry):
     """The payload is the patch that undoes what the run's failure has kept of its changes."""
 
-    #: That of the state.
+    #: That of the state. The payload is empty once a resume has dealt with it.
     version: int = 0
 
 
@@ -406,6 +424,10 @@ class Merged(Chunk):
 
     If it replaces any, the number before its own is a hole: that of the reset for a reader who may
     have had some of them.
+
+    The payload is a list of parts. A part is text, or `[string, start, stop]`: a slice, in
+    characters, of a string in the step's result. Strings are numbered from 0 in stored order,
+    leaving out dict keys and sets.
     """
 
     #: The number and the time of the first chunk that it replaces, or 0.
@@ -433,7 +455,8 @@ class End(Entry):
     """The run has ended. The name is its phase, and the payload its result or its exception."""
 
     patch: Patch | None = None
-    #: The keys of the calls that a resume makes again. None if the server wrote the entry.
+    #: The keys of the calls that a resume makes again. None if the server wrote the entry, for a
+    #: cancel, a delete or a fresh start that ran no code. In format 1 a success has `[patch, []]`.
     void: list[str] | None = None
     #: As in `Continue`. None unless the handler itself reached the end.
     seen: int | None = None

@@ -3,6 +3,13 @@
 --
 -- A name in capitals that no file defines is a constant from protocol/constants.py or limits.py, or
 -- ENTRY_ and a kind of entry. script.py writes its value in its place.
+--
+-- What is stored:
+--   meta: `format`, the app's random id `app`, `partitions`. In partition 0, the wrapped data `key`, and `masks`: a
+--       sealed list of the app's secret names and patterns, each as `(key or pattern, text)`. With a history store:
+--       its id `history` in partition 0, the last turn `issued` and the last `stored`, the `mover` that has the
+--       turn, the count of deletes `ordered`, and the cursor `unlisted` while older data is listed. During an
+--       export or import, `holder`, `until` and `importing`.
 
 local ARGV, call, format, tonumber = ARGV, redis.call, string.format, tonumber
 local pack, unpacked, unpack = cmsgpack.pack, cmsgpack.unpack, unpack

@@ -1,5 +1,6 @@
 -- Joining small messages to a system actor. Those that one call brings it become a single message,
 -- with one run and one turn. The first gives the payload, and the options carry the others.
+-- The op `bundle` has the actor's address in place of a run. Each payload is {"call": [method, arguments...]}.
 
 -- Lua's msgpack cannot write bytes, so the list is packed here: a type, and a length of 16 bits.
 local function header(marker, length) return marker .. string.char(math.floor(length / 256), length % 256) end

@@ -2,6 +2,10 @@
 --
 -- An offer saves a task one synced call. The lease goes out as a notification, and stays on record
 -- under the worker's name in `offers`, where its next poll finds it if the notification is missed.
+--
+-- What is stored:
+--   offers: `open`: an idle worker's offer to take the next ready actor, and when it was made. For each worker: the
+--       lease that its last offer got it.
 
 -- The consumer that holds the leases of dead workers until others claim them.
 local ORPHANS = 'orphans'

@@ -3,6 +3,10 @@
 -- While a partition has the project's *erasure*, a hash, it takes no new run or reminder of the project,
 -- and counts there what is removed. Every operation that removes something is refused without that
 -- hash, so a process that was frozen cannot touch what the project has made since the erase ended.
+--
+-- What is stored:
+--   y:USER: An erase that is under way: the `project`, its caller's last `beat`, and counts of what has been
+--       removed. While it exists the project takes no new work.
 
 -- How many runs, actors, tombstones or reminders one call removes, give or take an actor's page.
 local ERASURE_PAGE = 256

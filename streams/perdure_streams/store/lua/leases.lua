@@ -1,5 +1,10 @@
 -- Ready streams. An actor with work is in a line, or has exactly one entry in one of these streams.
 -- That entry, while it is pending, is its owner's lease. The fence is what makes the lease safe.
+--
+-- What is stored:
+--   q:QUEUE: One entry, `a ADDRESS`, for each actor that has been claimed, or in format 1 that has work. While it
+--       is pending in the group `workers` it is the owner's lease. The consumer `orphans` holds those of dead
+--       workers.
 
 local NO_RUN = {}
 

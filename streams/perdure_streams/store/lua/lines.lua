@@ -3,6 +3,14 @@
 -- sorted set has those projects. Runs with no project are in the project ''.
 --
 -- An actor in a line has its `rank`, its project as `line`, and the time of its arrival as `ready`.
+--
+-- What is stored:
+--   w:LENGTH:QUEUEPROJECT: A project's line in a queue whose name has that length: 16 digits of the time of arrival
+--       in microseconds, and the address. The score is the actor's `rank`.
+--   wp:QUEUE: The projects that have a line, the next first. The score is negative for one that has just come, and
+--       10^15 at its cap.
+--   ws:QUEUE: While any line exists: the queue's clock under the empty name, each project's share under `=PROJECT`,
+--       and its turns under `#PROJECT`.
 
 local GROUP = 'workers'
 

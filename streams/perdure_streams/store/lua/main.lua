@@ -7,6 +7,10 @@
 --
 -- KEYS are the partition's `meta`, and a key that never exists. While the slot is migrating, the
 -- pair makes the server answer TRYAGAIN before anything runs, rather than fail on some key midway.
+--
+-- What is stored:
+--   calls: For each process, and with `+` for its large commits: the number, time and results of its last recorded
+--       batch. In place of results, `void` or the reason why it failed.
 
 local NUMBER = tonumber(CALL)
 

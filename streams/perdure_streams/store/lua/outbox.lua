@@ -1,5 +1,8 @@
 -- Carrying commands between partitions. Each has a number, so that it is accepted only once. One
 -- process at a time holds a lease to relay them, but that only saves effort.
+--
+-- What is stored:
+--   outbox: Commands for another partition or a later batch: `to`, `n`, `letter`.
 
 local RELAY_LEASE, OUTBOX_PAGE = 500, 256
 

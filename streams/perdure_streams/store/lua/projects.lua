@@ -1,7 +1,15 @@
 -- A project's record: its settings, and what it has spent in the latest day and month. It is in the
 -- partition of the project's name, with the runs that wait for it to change.
 --
--- Lua knows no time zones, so whoever spends or tops up names the day, as 2027-01-31, or the month.
+-- Lua knows no time zones, so whoever spends or tops up names the day, as 2027-01-31, or the month, as 2027-01.
+--
+-- The record's fields, with costs in billionths:
+--   weight, concurrency, tokens, cost, per, tz, on_spent: Its settings.
+--   day, day_in, day_out, day_cost, and the same for month: The latest period in which it has spent, and how much.
+--   extra, extra_tokens, extra_cost: The latest period for which it has been topped up, and by how much.
+--   version: Rises whenever its waiters are woken.
+--   wake_at, wake_before: When to wake them at the latest; the version up to which they are being woken, a page at
+--       a time.
 
 local WAKE_PAGE = 512
 local AMOUNTS = {'_in', '_out', '_cost'}

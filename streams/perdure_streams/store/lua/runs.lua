@@ -1,8 +1,8 @@
 -- A run's finalizers, and its end.
 --
 -- The hash `o:<run>` holds the finalizers: what must be done whichever way the run ends. The first
--- character of a field gives its kind, and protocol/constants.py lists the kinds. A run that has the
--- hash is marked `owes`.
+-- character of a field gives its kind, and protocol/constants.py lists the kinds. A call's key follows,
+-- or a watcher's ticket. A run that has the hash is marked `owes`.
 
 local function unique()
   batch.serial = batch.serial + 1

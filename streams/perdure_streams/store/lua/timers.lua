@@ -1,5 +1,11 @@
 -- Timers, which any worker's poll fires. A member of the sorted set is one character for its kind,
 -- and then its subject. protocol/constants.py lists the kinds.
+--
+-- What is stored:
+--   timers: By due time: `tKEY RUN` a run's timer, `dRUN` a delay, `uRUN` passing on a checkpoint's usage,
+--       `wADDRESS` (format 1) another try at finding a worker, `pADDRESS` the next page of a delete, `mID` a
+--       reminder, `jPROJECT` waking its waiters, `sPROJECT` returning its spare seats, `xRUN` the removal of a
+--       system actor's run, `vID HOME` and then `VID HOME` a large value that nothing refers to yet.
 
 local TIMER_PAGE = 256
 

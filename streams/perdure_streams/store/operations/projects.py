@@ -11,7 +11,7 @@ from perdure_streams.store.store import Store
 
 @dataclass(frozen=True, slots=True)
 class ProjectRecord:
-    """A project's settings and spending. Costs are in billionths. docs/format.md has the fields."""
+    """A project's settings and spending. Costs are in billionths. projects.lua has the fields."""
 
     #: Rises with each change of the settings, each top-up, and each wake of the runs that wait.
     version: int = 0

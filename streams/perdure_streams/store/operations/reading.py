@@ -78,7 +78,7 @@ class Slice(NamedTuple):
 
 @dataclass(slots=True)
 class RunRecord:
-    """What readers use of a run's record, and what goes with it. docs/format.md has the fields."""
+    """What readers use of a run's record, and what goes with it. records.lua has the fields."""
 
     id: str
     name: str
