@@ -11,13 +11,8 @@ from tests.docs.pages import ROOT, blocks
 PAGE = ROOT / "docs/extending.md"
 EXAMPLES = ROOT / "examples/extending/README.md"
 CLASSES = [
-    *(
-        getattr(lowlevel, name)
-        for name in ["HandlerContext", "Hold", "Reader", "Reminder", "Erasure", "Codec"]
-    ),
-    Middleware,
-    Attempt,
-    RunInfo,
+    *(lowlevel.HandlerContext, lowlevel.Hold, lowlevel.Reader, lowlevel.Reminder),
+    *(lowlevel.Erasure, lowlevel.Codec, Middleware, Attempt, RunInfo),
 ]
 # Extensions call the public functions, which go through these.
 BEHIND_PUBLIC_FUNCTIONS = set(
