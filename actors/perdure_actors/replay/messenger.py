@@ -155,6 +155,8 @@ class Messenger:
         def effect(commit: Commit, call: Call) -> None:
             if not (definition.system or me.system or target.options.get("root")):
                 commit.adopt(me.id, run_id)
+            if target.address is None:
+                commit.children += 1
             if verb == verbs.CALL:
                 commit.awaits(me.id, call.key, run_id)
 

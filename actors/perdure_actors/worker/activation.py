@@ -102,6 +102,8 @@ class Activation(Owner):
             return
         if committer.loaded:
             self._rest()
+        if committer.commit.children and not committer.is_under_way:
+            self.worker.claim_children(committer)
         committer.flush()
 
     def _stand_down(self) -> None:

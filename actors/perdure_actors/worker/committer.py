@@ -208,6 +208,11 @@ class Committer:
         """Whether its next commit may reach the server after calls that are made later."""
         return self.commit.size >= BULK_BYTES or (self._bulk and self._flying is not None)
 
+    @property
+    def is_under_way(self) -> bool:
+        """Whether a commit is queued or in flight, so that a flush would do nothing."""
+        return self._queued or self._flying is not None
+
     def flush(self) -> None:
         if self._queued or self._flying is not None or self.closing:
             return

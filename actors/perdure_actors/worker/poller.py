@@ -93,6 +93,16 @@ class Poller:
         if idle and not (worker.draining or committer.batcher.replicas or committer.is_bulky):
             self.handoffs.make(committer.batcher.partition, committer.commit)
 
+    def claim_children(self, committer: Committer) -> None:
+        """Poll right behind the commit that is about to be sent, which saves its tasks a call.
+
+        Where other work waits, they take their turn. The room for one more shows that none is left.
+        """
+        partition, slots = committer.batcher.partition, self._worker.slots
+        room = min(committer.commit.children + 1, slots.room, CLAIM_MOST)
+        if room and not (self._ready or partition in self._polling or self._worker.draining):
+            self._start(partition, room, len(self.queues), room)
+
     def _hear_lease(self, partition: int, notification: Notification) -> None:
         worker, lease = self._worker, fleet.Lease.of(notification[2])
         if notification[1] != self.handoffs.numbers[partition]:

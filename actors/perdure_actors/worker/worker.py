@@ -265,6 +265,9 @@ class Worker:
     def offer(self, committer: Committer, freed: int) -> None:
         self.poller.offer(committer, freed)
 
+    def claim_children(self, committer: Committer) -> None:
+        self.poller.claim_children(committer)
+
     def has_rival(self, project: str, priority: int) -> bool:
         return self.poller.backlogs.has_rival(project, priority)
 

@@ -30,13 +30,15 @@ class Commit:
     Each method that adds an effect is the typed stub of a Lua function in the table `effects`.
     """
 
-    __slots__ = ("chunks", "effects", "entries", "late", "references", "size")
+    __slots__ = ("children", "chunks", "effects", "entries", "late", "references", "size")
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.effects: list[Arg] = []
         #: Its size in bytes, and how many of its entries are chunks of streamed text.
         self.size = self.chunks = 0
+        #: How many tasks it starts.
+        self.children = 0
         #: By the `id` of each large payload that has been uploaded: it, and what is sent for it.
         self.references: dict[int, tuple[bytes, bytes]] | None = None
         #: Called just before it is sent, when the entries of all earlier commits have numbers.

@@ -188,3 +188,19 @@ async def test_what_is_handed_to_a_killed_worker_is_taken_over(fleet):
         await outcome(run)
     assert fleet.notes() == ["first", "second"]
     assert "Taking over its 1 actors" in second.output
+
+
+async def test_a_parents_worker_claims_its_children_without_being_told_of_them(app, job, effects):
+    @app.task
+    async def parent() -> None:
+        for name in "abc":
+            await job(name)
+        await asyncio.gather(*(job(name) for name in "def"))
+
+    async with app.worker() as worker:
+        await offering(worker, job)
+        heard, hear = [], worker.store.notifications[b"ready"]
+        worker.store.notifications[b"ready"] = lambda *news: (heard.append(news), hear(*news))
+        await parent()
+    assert sorted(effects[-6:]) == [*"abcdef"]
+    assert len(heard) <= 1  # a routine poll may have been in the way of one

@@ -69,10 +69,30 @@ local function next_projects(queue)
   return score < AT_ITS_CAP and flat[1], score, second_score < AT_ITS_CAP and flat[3], second_score
 end
 
+-- Whether all that has just arrived is of one kind, for this queue, and has nobody to wait behind.
+local function need_no_line(queue, arrivals)
+  local line, rank = arrivals[1].line, arrivals[1].rank
+  for i = 1, #arrivals, 2 do
+    local actor = arrivals[i]
+    local is_alike = actor.queue == queue and actor.line == line and actor.rank == rank
+    if not is_alike or actor.ready ~= arrivals[i + 1] then return false end
+  end
+  return not settings_of(line or '').concurrency and call('EXISTS', P .. KEY_PROJECTS_WAITING .. queue) == 0
+end
+
 -- Returns how many of the queue's actors it has admitted, which is up to `room`. While no project
 -- has had to wait beside another, nothing is counted.
 local function admit(queue, room)
-  if batch.ready and batch.ready.arrivals[1] then line_up() end
+  local ready = batch.ready
+  if ready and ready.counts[queue] and ready.arrivals[1] then
+    local arrivals = ready.arrivals
+    if #arrivals <= 2 * room and need_no_line(queue, arrivals) then
+      for i = 1, #arrivals, 2 do enter_stream(arrivals[i]) end
+      ready.counts[queue], ready.arrivals = ready.counts[queue] - #arrivals / 2, {}
+      return #arrivals / 2
+    end
+    line_up()
+  end
   local project, score, rival = next_projects(queue)
   if not project then return 0 end
   if rival or settings_of(project).concurrency or call('HEXISTS', P .. KEY_SHARES .. queue, '') == 1 then
@@ -81,17 +101,6 @@ local function admit(queue, room)
   local admitted, has_more = admit_from(queue, project, room)
   if has_more and score < 0 then call('ZADD', P .. KEY_PROJECTS_WAITING .. queue, 1, project) end
   return #admitted
-end
-
--- The same for an idle worker. What has just arrived in an empty queue need not stand in line.
-local function admit_arrival(queue)
-  local actor, place, other = unpack(batch.ready.arrivals, 1, 3)
-  local alone = actor and not other and actor.ready == place and actor.queue == queue
-  if not alone or settings_of(actor.line or '').concurrency or call('EXISTS', P .. KEY_PROJECTS_WAITING .. queue) == 1 then
-    return admit(queue, 1)
-  end
-  enter_stream(actor)
-  return 1
 end
 
 -- Adds to `waiting`, which is as in `note_waiting`, what the queue has. Workers even out the shares

@@ -32,7 +32,7 @@ end
 
 -- Adds addresses and fences to `claimed`, up to `room` of each. A dead worker's actors come first,
 -- so that no backlog delays a takeover. Format 1 had no lines, and may have left its own in the stream.
-local function claim(worker, queue, room, claimed, admit_more)
+local function claim(worker, queue, room, claimed)
   local ready = P .. KEY_READY .. queue
   if call('XLEN', ready) > 0 then
     for _, orphan in ipairs(call('XPENDING', ready, GROUP, '-', '+', room - #claimed / 2, ORPHANS)) do
@@ -41,7 +41,7 @@ local function claim(worker, queue, room, claimed, admit_more)
     end
     take_unread(worker, queue, room - #claimed / 2, claimed)
   end
-  if #claimed < room * 2 then take_unread(worker, queue, admit_more(queue, room - #claimed / 2), claimed) end
+  if #claimed < room * 2 then take_unread(worker, queue, admit(queue, room - #claimed / 2), claimed) end
 end
 
 -- What `Lease.of` in fleet.py reads, or nothing if the lease is over already.
@@ -64,7 +64,8 @@ function later.hand_off(offer)
   if expiry < NOW or (made or 0) > NOW then return end -- the clock may have gone back
   local counts, claimed = batch.ready.counts, {}
   for _, queue in ipairs(queues) do
-    if counts[queue] then claim(worker, queue, 1, claimed, admit_arrival) end
+    local count = counts[queue]
+    if count then claim(worker, queue, 1, claimed) end
     local address, fence = claimed[1], claimed[2]
     if address then
       call('HSET', P .. 'offers', 'open', '', worker, pack({number, address, fence}))
@@ -72,7 +73,7 @@ function later.hand_off(offer)
       local lease = describe_lease(address, fence, not actor.base and actor.top <= HAND_OFF_ENTRIES)
       if budget - batch.budget > NOTIFICATION_BYTES then lease[#lease] = {} end -- the worker will load it
       notify(CHANNEL_PROCESS .. worker, {'lease', number, lease})
-      counts[queue] = counts[queue] - 1
+      counts[queue] = count - 1
       return
     end
   end
@@ -108,7 +109,7 @@ function writes.poll(at, stop)
   for i = at + 5, at + 4 + depth do
     if #claimed >= room * 2 then break end
     queue = ARGV[i]
-    claim(SESSION, queue, room, claimed, admit)
+    claim(SESSION, queue, room, claimed)
   end
   local is_full = room > 0 and #claimed == room * 2
   if loans ~= '' then
