@@ -10,6 +10,9 @@ from importlib.resources import files
 from importlib.util import find_spec
 from typing import Any
 
+import msgpack
+
+from perdure_streams.protocol.constants import HEADER_WORDS
 from perdure_streams.store.servers.nodes import Topology
 from perdure_streams.store.servers.urls import Node
 
@@ -92,7 +95,7 @@ class Server:
             sha, source = _shimmed(words[1])
             if sha not in self._scripts:
                 self._scripts[sha] = self._engine("SCRIPT", "LOAD", source)
-        now = [b"%d" % part for part in divmod(self._clock(len(words)), 1_000_000)]
+        now = [b"%d" % part for part in divmod(self._clock(_count(words[5:])), 1_000_000)]
         keys = [*words[3:5], *now, *self.subscribers]
         reply, published = self._engine(
             "EVALSHA", self._scripts.get(sha, sha), len(keys), *keys, *words[5:]
@@ -102,6 +105,13 @@ class Server:
             for connection in self.subscribers.get(channel, ()):
                 connection.receive([b"smessage", channel, message])
         return reply
+
+
+def _count(arguments: list[bytes]) -> int:
+    """How many words a script is given, with those that the batcher has packed."""
+    is_packed = arguments[HEADER_WORDS : HEADER_WORDS + 1] == [b"packed"]
+    packs = arguments[HEADER_WORDS + 1 :] if is_packed else []
+    return len(arguments) + sum(len(msgpack.unpackb(pack, raw=True)) for pack in packs)
 
 
 @cache

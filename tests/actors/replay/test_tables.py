@@ -502,7 +502,7 @@ row(
     "a fresh start keeps an at-most-once outcome",
     buys,
     *CHARGED,
-    (given.returns("fetch(n=1)", 10), "claimed", "run fetch(n=2)"),
+    (given.returns("fetch(n=1)", 10), "claimed charge", "run fetch(n=2)"),
 )
 row(
     "a fresh start parks at another at-most-once call",
