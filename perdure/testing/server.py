@@ -95,7 +95,7 @@ class Server:
             sha, source = _shimmed(words[1])
             if sha not in self._scripts:
                 self._scripts[sha] = self._engine("SCRIPT", "LOAD", source)
-        now = [b"%d" % part for part in divmod(self._clock(_count(words[5:])), 1_000_000)]
+        now = [b"%d" % part for part in divmod(self._clock(len(unpacked_call(words))), 1_000_000)]
         keys = [*words[3:5], *now, *self.subscribers]
         reply, published = self._engine(
             "EVALSHA", self._scripts.get(sha, sha), len(keys), *keys, *words[5:]
@@ -107,11 +107,13 @@ class Server:
         return reply
 
 
-def _count(arguments: list[bytes]) -> int:
-    """How many words a script is given, with those that the batcher has packed."""
-    is_packed = arguments[HEADER_WORDS : HEADER_WORDS + 1] == [b"packed"]
-    packs = arguments[HEADER_WORDS + 1 :] if is_packed else []
-    return len(arguments) + sum(len(msgpack.unpackb(pack, raw=True)) for pack in packs)
+def unpacked_call(words: list[bytes]) -> list[bytes]:
+    """The command that runs a script, as it would be if the batcher had not packed its words."""
+    start = 5 + HEADER_WORDS
+    if words[start : start + 1] != [b"packed"]:
+        return words
+    packed = [word for pack in words[start + 1 :] for word in msgpack.unpackb(pack, raw=True)]
+    return words[:start] + packed[HEADER_WORDS:]
 
 
 @cache

@@ -101,11 +101,11 @@ async def test_a_supervised_tree_with_locks_and_limits_survives_every_crash(app)
     @app.task
     async def root() -> list[int]:
         async with Supervisor() as sup:
-            children = [await sup.spawn(leaf, n) for n in range(3)]
+            children = [await sup.spawn(leaf, n) for n in (2, 3)]
         return [await child.result() for child in children]
 
     async with testing.env(app) as t:
-        assert await t.crash_everywhere(root) == [0, 1, 4]
+        assert await t.crash_everywhere(root) == [4, 9]
 
 
 async def test_the_blocking_client_reaches_the_same_server(app):

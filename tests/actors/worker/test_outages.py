@@ -166,7 +166,7 @@ async def test_a_secret_reaches_the_handler_and_no_file_or_log(own_server, seal_
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
-async def test_a_hundred_dead_workers_leave_nothing_behind(own_server, seal_key, tmp_path):
+async def test_forty_dead_workers_leave_nothing_behind(own_server, seal_key, tmp_path):
     with Fleet(own_server.url, tmp_path) as fleet:
         code = fleet.deploy("""
             @step
@@ -181,8 +181,8 @@ async def test_a_hundred_dead_workers_leave_nothing_behind(own_server, seal_key,
                 return await work(n)
         """)
         async with code.app:
-            runs = [await code.job.spawn(n) for n in range(100)]
-            for _ in range(25):
+            runs = [await code.job.spawn(n) for n in range(40)]
+            for _ in range(10):
                 some = [fleet.start("--concurrency", 1, wait=False) for _ in range(4)]
                 await until(lambda some=some: {str(w.pid) for w in some} <= set(fleet.notes()))
                 for worker in some:

@@ -8,6 +8,7 @@ from collections import defaultdict
 
 import msgpack
 
+from perdure.testing.server import unpacked_call
 from tests.verification.model.recording import PLACES
 
 OWNERS_KINDS = ("start", "begun", "retry", "step", "end")
@@ -106,7 +107,7 @@ class Reader:
         self._calls.add((session, number))
         before = {actor: (len(actor.events), actor.keys()) for actor in self.actors.values()}
         self._note_writes(prefix, commands)
-        for name, arguments in groups(words[13:]):
+        for name, arguments in groups(unpacked_call(words)[13:]):
             if name == "commit":
                 self.actors[text(arguments[0])].commit(session, resent, *arguments[1:])
             for actor in self.actors.values():

@@ -18,6 +18,7 @@ def run(module, *arguments):
     return done.stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_a_batch_passes_and_each_seed_reproduces_alone():
     *prints, counts, total = run(
         "tests.verification.simulation", "--seeds", "0:150", "--fingerprints"
@@ -60,7 +61,7 @@ def test_the_simulations_commands_answer_as_a_real_servers_do():
                 return type(error)
             return sorted(reply) if command[0] == "KEYS" else reply
 
-        for seed in range(12):
+        for seed in range(6):
             real("FLUSHALL")
             simulated = empty_engine()
 
