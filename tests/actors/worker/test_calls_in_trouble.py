@@ -323,7 +323,8 @@ async def test_a_message_between_partitions_that_is_refused_tells_its_sender(
                 await outcome(await parent.options(id="p").spawn(next(away), 100_000))
             others = [await parent.spawn(next(away), 10) for _ in range(20)]
             await asyncio.gather(*map(outcome, others))
-    assert not any(map(own_server.client().xlen, own_server.client().scan_iter("*:outbox")))
+            server = own_server.client()
+            await until(lambda: not any(map(server.xlen, server.scan_iter("*:outbox"))))
 
 
 @pytest.mark.parametrize("in_a_thread", [False, True])
