@@ -73,13 +73,21 @@ class TranscriptReader:
             return None
         pieces: list[Any] = []
         wanted = [(number, 0, stored.ends[-1], False)]  # a stack, as there is a level for each call
+        # By sequence: the longest stretch of it that is among the pieces, and its place there. An
+        # item that repeats an old one is found in that, and not through every call in between.
+        followed: dict[int, tuple[int, int, int]] = {}
         while wanted:
             source, start, stop, is_new = wanted.pop()
+            low, high, place = followed.get(source, (0, 0, 0))
             if is_new:
                 pieces += (self._new_piece(base, source, at) for at in range(start, stop))
             elif (whole := self._whole.get((base, source))) is not None:
                 pieces += whole[start:stop]
+            elif low <= start and stop <= high:
+                pieces += pieces[place + start - low : place + stop - low]
             elif (base, source) in self._sequences:
+                if stop - start > high - low:
+                    followed[source] = start, stop, len(pieces)
                 wanted += reversed(self._parts(base, source, start, stop))
             else:
                 pieces += [REMOVED] * (stop - start)

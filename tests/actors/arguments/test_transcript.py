@@ -314,6 +314,15 @@ def test_storage_is_linear_however_a_history_grows(shape):
     assert [reader.read(entry) for entry in entries[::-13]] == calls[::-13]
 
 
+def test_a_history_that_repeats_old_items_is_read_in_one_pass(monkeypatch):
+    history = [turn(n // 2 if n % 2 else n) for n in range(300)]
+    reader, entries = stored([{"history": history[:n]} for n in range(1, 301)])
+    followed, parts = [], reader._parts
+    monkeypatch.setattr(reader, "_parts", lambda *part: followed.append(part) or parts(*part))
+    assert reader.read(entries[-1]) == {"history": history}
+    assert len(followed) < 5 * len(history)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_one_writer_follows_lists_that_are_edited_in_turn(seed):
     dice, vault, writer = random.Random(seed), Vault(bytes(32), Sanitizer()), Transcript()
