@@ -10,7 +10,7 @@ from perdure_actors.worker import handoffs
 from perdure_streams.store.operations.fleet import Lease, consumers
 from tests.actors.runs import outcome
 from tests.support.processes import phase, until
-from tests.support.stored import noise
+from tests.support.stored import noise, readable
 
 
 @pytest.fixture
@@ -65,6 +65,16 @@ async def test_a_task_is_handed_to_an_idle_worker(app, job, effects):
         await job("second")
         assert worker.poller.handoffs.numbers[0] == number + 1
     assert effects.count("second") == 1
+
+
+async def test_a_hand_off_keeps_nothing_of_a_run_that_is_deleted(app, job, server):
+    async with app.worker() as worker:
+        await offering(worker, job)
+        number = worker.poller.handoffs.numbers[0]
+        await (run := await job.options(id="rita-example").spawn("second")).result()
+        assert worker.poller.handoffs.numbers[0] == number + 1
+        await run.delete()
+        assert not await readable(server, app, "rita-example")
 
 
 async def test_a_large_message_is_left_out_of_its_lease(app, job):

@@ -123,7 +123,7 @@ def hot(server, seal_key):
 
 async def left(server, app):
     """For where ids are private too. A worker's last claim names the actor that it got."""
-    return set(await readable(server, app, "private")) - {"offers", "calls"}
+    return set(await readable(server, app, "private")) - {"calls"}
 
 
 async def erases_one_of_two(product, server, before_the_erase):

@@ -5,7 +5,8 @@
 --
 -- What is stored:
 --   offers: `open`: an idle worker's offer to take the next ready actor, and when it was made. For each worker: the
---       lease that its last offer got it.
+--       lease that its last offer got it. That names the entry of the ready stream and not the actor, whose key must
+--       not outlast its deletion.
 
 -- The consumer that holds the leases of dead workers until others claim them.
 local ORPHANS = 'orphans'
@@ -68,8 +69,8 @@ function later.hand_off(offer)
     if count then claim(worker, queue, 1, claimed) end
     local address, fence = claimed[1], claimed[2]
     if address then
-      call('HSET', P .. 'offers', 'open', '', worker, pack({number, address, fence}))
       local actor, budget = get_actor(address), batch.budget
+      call('HSET', P .. 'offers', 'open', '', worker, pack({number, queue, actor.ready, fence}))
       local lease = describe_lease(address, fence, not actor.base and actor.top <= HAND_OFF_ENTRIES)
       if budget - batch.budget > NOTIFICATION_BYTES then lease[#lease] = {} end -- the worker will load it
       notify(CHANNEL_PROCESS .. worker, {'lease', number, lease})
@@ -133,8 +134,11 @@ function reads.poll(at, stop, result)
   for i = 1, #claimed, 2 do leases[#leases + 1] = describe_lease(claimed[i], claimed[i + 1], true) end
   local taken = call('HGET', P .. 'offers', SESSION)
   if taken then
-    local number, address, fence = unpack(unpacked(taken))
-    handed = number == offer_number and {describe_lease(address, fence, true)}
+    local number, from, id, fence = unpack(unpacked(taken))
+    if number == offer_number then
+      local item = call('XRANGE', P .. KEY_READY .. from, id, id)[1]
+      handed = {item and describe_lease(item[2][2], fence, true)}
+    end
   end
   for i = at + 5, queue ~= '' and stop or 0 do
     if ARGV[i] ~= SYSTEM_QUEUE then describe_waiting(ARGV[i], waiting) end
