@@ -213,12 +213,20 @@ class Database:
         with self._outside_a_turn() as connection:
             holding.take_back(connection, self.attached.number, loans)
 
-    def write(self, turn: Turn, loans: Collection[Loan] = ()) -> Written | None:
+    def new_rows(self) -> writing.SealedRows:
+        return writing.SealedRows(self.attached.number, self.vault)
+
+    def write(
+        self, turn: Turn, loans: Collection[Loan] = (), rows: writing.SealedRows | None = None
+    ) -> Written | None:
         """Do a turn's work, durably. None if a later turn has been written, which voids this.
 
-        The values of these `loans` are handed over to the runs that have them.
+        The values of these `loans` are handed over to the runs that have them. `rows` are the
+        turn's, if the caller has sealed them already.
         """
-        work = writing.Work(self.attached.number, self.vault, turn, loans)
+        if rows is None or rows.made_for != (self.attached.number, self.vault):
+            (rows := self.new_rows()).add(turn)
+        work = writing.Work(self.attached.number, self.vault, turn, loans, rows)
         with self._explained():
             with self.engine.begin() as connection:
                 engines.begin_writing(connection)

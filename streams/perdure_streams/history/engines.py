@@ -55,6 +55,9 @@ def _sqlite(url: URL) -> Engine:
         connect_args={"timeout": LOCK_SECONDS},
         pool_size=CONNECTIONS,
     )
+    # Many rows go in one statement. The driver gives up the GIL for each statement, and beside a
+    # busy event loop it waits far longer to get that back than the statement takes.
+    engine.dialect.use_insertmanyvalues_wo_returning = True
 
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:

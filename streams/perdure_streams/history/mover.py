@@ -4,13 +4,19 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
 from perdure_streams.errors import MustRestart, PerdureError
 from perdure_streams.history.restoring import restore_wanted
 from perdure_streams.history.rows import Loan, Turn, Written
 from perdure_streams.protocol.constants import MOST_WORDS, RUN_UNDER_CEILING
+from perdure_streams.protocol.limits import MIB
 from perdure_streams.store.operations import moving, reading, stats
 from perdure_streams.store.store import Notification, Store
+
+if TYPE_CHECKING:
+    from perdure_streams.history.writing import SealedRows
 
 # How often a partition is looked at: this many times in `hot`, within these bounds.
 LOOKS_PER_HOT, SHORTEST_PAUSE, LONGEST_PAUSE = 10, 0.02, 1.0
@@ -19,21 +25,30 @@ BUSY_SECONDS, FAILED_SECONDS = 0.01, 1.0
 # Past this share of a server's memory everything that is quiet moves, however briefly it has been.
 SHORT_OF_MEMORY = 0.5
 MEMORY_SECONDS = (5.0, 0.5)  # between looks at it: with plenty left, and with little
+# A call reads so few actors that the worker's commits hardly wait for it. It reads one more for
+# every so many milliseconds that moving is overdue, which slows the worker until moving keeps up.
+FEWEST_MEMBERS, OVERDUE_MS_A_MEMBER = 24, 20
+# A turn is extended until it has this many calls, rows or bytes.
+TURN_CALLS, TURN_ROWS, TURN_BYTES = 32, 2048, 8 * MIB
+# Less than this is sealed on the event loop. A thread would wait for the GIL after every row.
+THREAD_BYTES = 2 * MIB
 
 
-async def take_turn(store: Store, partition: int, quiet_ms: int) -> bool | None:
+async def take_turn(
+    store: Store, partition: int, quiet_ms: int, most: int = moving.MOST_MEMBERS
+) -> bool | None:
     """Returns whether there is more to do at once, or None if another process has the turn."""
-    await store.history.call(
-        lambda _: None
-    )  # no turn is begun for a database that is down or wrong
-    turn = await moving.begin_turn(store, partition, quiet_ms)
+    # No turn is begun for a database that is down or wrong.
+    rows = await store.history.call(lambda database: database.new_rows())
+    turn = await moving.begin_turn(store, partition, quiet_ms, most)
     if turn is None:
         return None
     if not (turn.orders or turn.streams or turn.runs):
         await moving.give_up_turn(store, turn)
         return turn.more
     try:
-        written = await _write(store, turn)
+        turn = await _read_on(store, turn, rows, quiet_ms, most)
+        written = await _write(store, turn, rows)
     except PerdureError:
         await moving.give_up_turn(store, turn)
         raise
@@ -47,9 +62,27 @@ async def take_turn(store: Store, partition: int, quiet_ms: int) -> bool | None:
     return turn.more or bool(written.to_erase)
 
 
-async def _write(store: Store, turn: Turn) -> Written | None:
+async def _read_on(store: Store, turn: Turn, rows: "SealedRows", quiet_ms: int, most: int) -> Turn:
+    """The whole turn, with its rows added."""
+    part, size = turn, 0
+    while True:
+        added = sum(stream.size for stream in part.streams)
+        if added < THREAD_BYTES:
+            rows.add(part)
+        else:
+            await store.history.in_a_thread(partial(rows.add, part))
+        size, count = size + added, len(rows.runs) + len(rows.segments)
+        is_full = len(turn.plans) >= TURN_CALLS or count >= TURN_ROWS or size >= TURN_BYTES
+        if is_full or turn.orders or not turn.more:
+            return turn
+        if (rest := await moving.extend_turn(store, turn, quiet_ms, most)) is None:
+            return turn
+        turn, part = turn.extended(rest), rest
+
+
+async def _write(store: Store, turn: Turn, rows: "SealedRows | None" = None) -> Written | None:
     loans = await _standing(store, turn.loans)
-    written = await store.history.call(lambda database: database.write(turn, loans))
+    written = await store.history.call(lambda database: database.write(turn, loans, rows))
     # A borrower that was deleted meanwhile may have had its values freed before it got this one.
     if loans and (lapsed := loans - await _standing(store, turn.loans)):
         await store.history.call(lambda database: database.take_back(lapsed))
@@ -181,8 +214,10 @@ class Mover:
             await _reseal(store, partition)
         short = self._short_of_memory or store.batcher(partition).memory_full
         quiet_ms = 0 if short else self._hot_ms
-        more = (backlog.orders or backlog.quiet_for >= quiet_ms) and await take_turn(
-            store, partition, quiet_ms
+        overdue = backlog.quiet_for - quiet_ms
+        most = min(FEWEST_MEMBERS + max(overdue, 0) // OVERDUE_MS_A_MEMBER, moving.MOST_MEMBERS)
+        more = (backlog.orders or overdue >= 0) and await take_turn(
+            store, partition, quiet_ms, most
         )
         return bool(more or backlog.wanted or backlog.unsealed)
 

@@ -172,8 +172,22 @@ class Turn(NamedTuple):
     orders: list[Order]
     streams: list[MovedStream]
     runs: list[MovedRun]
-    #: What the script needs to end the turn.
-    plan: bytes
+    #: What the script needs to end the turn, and to extend it.
+    plans: list[bytes]
+    passed: int
+
+    def extended(self, rest: "Turn") -> "Turn":
+        return rest._replace(
+            orders=self.orders,
+            streams=self.streams + rest.streams,
+            runs=self.runs + rest.runs,
+            plans=self.plans + rest.plans,
+        )
+
+    @property
+    def addresses(self) -> list[str]:
+        """Of the actors that it has anything of."""
+        return [*{s.address for s in self.streams} | {run.fields["actor"] for run in self.runs}]
 
     @property
     def loans(self) -> set[Loan]:

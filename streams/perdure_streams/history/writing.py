@@ -17,27 +17,38 @@ from perdure_streams.vault import Vault
 ERASE_PAGE = 256
 
 
-class Work:
-    """It seals the rows when it is made, so that the transaction is short."""
+class SealedRows:
+    """The rows of what a turn moves. They are made beforehand, so that the transaction is short."""
 
-    def __init__(self, app: int, vault: Vault, turn: Turn, loans: Collection[Loan]) -> None:
-        self._app, self._vault, self._turn, self._loans = app, vault, turn, loans
-        self._runs: list[dict[str, Any]] = [
-            run_columns(run)
-            | {"app": app, "partition": turn.mark.partition, "data": run.seal(vault)}
-            for run in turn.runs
-        ]
-        self._segments: list[dict[str, Any]] = []
-        self._snapshots: list[dict[str, Any]] = []
+    def __init__(self, app: int, vault: Vault) -> None:
+        self.made_for = app, vault
+        self.runs: list[dict[str, Any]] = []
+        self.segments: list[dict[str, Any]] = []
+        self.snapshots: list[dict[str, Any]] = []
+
+    def add(self, turn: Turn) -> None:
+        app, vault = self.made_for
+        for run in turn.runs:
+            own = {"app": app, "partition": turn.mark.partition, "data": run.seal(vault)}
+            self.runs.append(run_columns(run) | own)
         for stream in turn.streams:
             place = {"app": app, "actor": key_of(stream.address)}
-            self._segments += (
+            self.segments += (
                 place | {"first": s.first, "last": s.last, "time": s.time, "data": s.seal(vault)}
                 for s in stream.segments
             )
             if stream.snapshot:
                 taken = {"incarnation": stream.incarnation, "base": stream.base}
-                self._snapshots.append(place | taken | {"data": stream.snapshot})
+                self.snapshots.append(place | taken | {"data": stream.snapshot})
+
+
+class Work:
+    """One turn's transaction."""
+
+    def __init__(
+        self, app: int, vault: Vault, turn: Turn, loans: Collection[Loan], rows: SealedRows
+    ) -> None:
+        self._app, self._vault, self._turn, self._loans, self._rows = app, vault, turn, loans, rows
 
     def do(self, connection: Connection) -> Written:
         run_rows = RunRows(connection, self._app)
@@ -50,12 +61,9 @@ class Work:
         if overwritten:
             beyond = (segments.c.actor == bindparam("of")) & (segments.c.last > bindparam("after"))
             connection.execute(delete(segments).filter_by(app=self._app).where(beyond), overwritten)
-        run_rows.put(self._runs)
-        self._delete(connection, snapshots, "actor", [row["actor"] for row in self._snapshots])
-        for table, rows in (
-            (segments, self._segments),
-            (snapshots, self._snapshots),
-        ):
+        run_rows.put(self._rows.runs)
+        self._delete(connection, snapshots, "actor", [row["actor"] for row in self._rows.snapshots])
+        for table, rows in ((segments, self._rows.segments), (snapshots, self._rows.snapshots)):
             if rows:
                 connection.execute(insert(table), rows)
         run_rows.write_usage()

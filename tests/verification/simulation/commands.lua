@@ -150,13 +150,12 @@ function C.ZRANGE(key, first, last, scores)
   return listed(data[key] or {}, first + 1, last == '-1' and math.huge or last + 1, scores)
 end
 function C.ZRANGEBYSCORE(key, low, high, _, offset, count)
-  assert(offset == '0')
   local found = {}
   for _, item in ipairs(data[key] or {}) do
     local within = (low == '-inf' or item[2] >= tonumber(low)) and item[2] <= tonumber(high)
-    if within and #found < tonumber(count) then found[#found + 1] = item[1] end
+    if within then found[#found + 1] = item end
   end
-  return found
+  return listed(found, offset + 1, offset + count)
 end
 function C.ZREVRANGEBYSCORE(key, high, low, scores, _, _, count)
   local items, found = data[key] or {}, {}

@@ -14,7 +14,7 @@ from sqlalchemy import event
 from perdure_actors.replay import actor_log
 from perdure_actors.worker import activation
 from perdure_streams.errors import HistoryUnavailable
-from perdure_streams.history import database, engines, tables
+from perdure_streams.history import database, engines, mover, tables
 from perdure_streams.history.history import History
 from perdure_streams.history.mover import Mover
 
@@ -64,6 +64,7 @@ class SimulatedHistory:
                 patch.object(self.engine, "dispose"),
                 patch.object(History, "in_a_thread", lambda _, work: self._call(work)),
                 patch.multiple(activation, LINGER_SECONDS=linger, LINGER_FACTOR=0),
+                patch.multiple(mover, FEWEST_MEMBERS=1, OVERDUE_MS_A_MEMBER=500),
                 patch.object(actor_log, "SNAPSHOT_BYTES", snapshot_bytes),
             ):
                 stack.enter_context(each)

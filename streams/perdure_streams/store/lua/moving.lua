@@ -4,9 +4,12 @@
 -- caller does that in one transaction, which the store refuses unless the number is higher than any
 -- before, so a mover that was frozen can never write late. `end_turn` then removes from Redis what has
 -- not changed meanwhile. A crash between any two of these leaves everything in Redis.
+--
+-- The server does nothing else while it reads, and a transaction is cheaper the more it holds. So a turn
+-- is read in short calls: `extend_turn` adds actors that the turn does not have yet.
 
--- One turn's share of the server's time.
-local TURN_MEMBERS, TURN_ENTRIES, TURN_ORDERS = 256, 4096, 512
+-- One call's share of the server's time.
+local TURN_ENTRIES, TURN_ORDERS = 4096, 512
 -- A reader opens a whole segment to get at one entry.
 local SEGMENT_BYTES = 256 * 1024
 -- Others wait this long for a mover that still has its connection. That only saves effort.
@@ -140,7 +143,8 @@ local function spare_prefix(actor) return math.min(actor.base or 0, (actor.neede
 local function read_actor(work, member, cutoff)
   local actor, whole = get_actor(string.sub(member, 2)), string.sub(member, 1, 1) == QUIET_ACTOR
   if not actor or stays(actor) or (whole and actor.ready) then return false end
-  if (whole and actor.touched) or work.addresses[actor.address] then return true end
+  local address = actor.address
+  if (whole and actor.touched) or work.addresses[address] or work.earlier[address] then return true end
   local after = last_gone(actor)
   local limit = whole and actor.top or spare_prefix(actor)
   if limit <= after and (not whole or actor.cold == actor.top) then return false end
@@ -172,6 +176,7 @@ local function read_lone_run(work, member)
   local run = get_run(string.sub(member, 2))
   local actor = run and run.result and get_actor(run.actor)
   if not actor or actor.deleting then return false end
+  if work.earlier[run.actor] then return true end
   if run.touched or (is_task(run.actor) and (actor.touched or actor.ready or actor.cold ~= actor.top)) then
     call('ZADD', P .. 'quiet', NOW + 1, member)
     return true
@@ -182,20 +187,20 @@ local function read_lone_run(work, member)
   return true
 end
 
-local function read_quiet(work, cutoff)
-  local due = call('ZRANGEBYSCORE', P .. 'quiet', '-inf', format('%d', cutoff), 'LIMIT', 0, TURN_MEMBERS)
-  work.more = #due == TURN_MEMBERS
+-- Looks at up to `most` members, after the first `work.passed`, which this turn has left listed.
+local function read_quiet(work, cutoff, most)
+  local due = call('ZRANGEBYSCORE', P .. 'quiet', '-inf', format('%d', cutoff), 'LIMIT', work.passed, most)
+  work.more = #due == tonumber(most)
   for _, member in ipairs(due) do
     if batch.budget <= 0 or work.entries >= TURN_ENTRIES then break end
     -- What is damaged stays in Redis, and must not hold up the rest.
     local ok, listed = pcall(string.sub(member, 1, 1) == QUIET_RUN and read_lone_run or read_actor, work, member, cutoff)
-    if not (ok and listed) then call('ZREM', P .. 'quiet', member) end
+    if ok and listed then work.passed = work.passed + 1 else call('ZREM', P .. 'quiet', member) end
   end
   work.more = work.more or batch.budget <= 0 or work.entries >= TURN_ENTRIES
 end
 
 local function read_orders(work)
-  work.orders = {}
   for i, name in ipairs(call('ZRANGE', P .. 'ordering', 0, TURN_ORDERS - 1)) do
     work.orders[2 * i - 1], work.orders[2 * i] = name, call('HGET', P .. 'orders', name)
     -- An actor's order may have to wait for those of its runs, so it goes to the back of the line.
@@ -212,26 +217,46 @@ local function another_has_the_turn()
   return current and holder ~= SESSION and (publish(CHANNEL_PROCESS .. holder, '') or 1) > 0
 end
 
--- Its argument is for how many milliseconds something must have been quiet, or -1 to move nothing.
-function writes.begin_turn(at)
+local function new_work(turn, passed)
+  batch.wrote = true
+  batch.work = {turn = turn, passed = passed, entries = 0, orders = {}, streams = {}, runs = {}, plan = {},
+    addresses = {}, earlier = {}}
+  return batch.work
+end
+
+-- Its arguments are for how many milliseconds something must have been quiet, or -1 to move nothing,
+-- and at how many members to look.
+function writes.begin_turn(at, stop)
   if not batch.stored or another_has_the_turn() then return '' end
-  local hot, turn = tonumber(ARGV[at]), call('HINCRBY', KEYS[1], 'issued', 1)
+  local hot, most = unpack(ARGV, at, stop)
+  local turn = call('HINCRBY', KEYS[1], 'issued', 1)
   call('HSET', KEYS[1], 'mover', format('%s %d', SESSION, NOW + TURN_MS))
-  local work = {turn = turn, entries = 0, streams = {}, runs = {}, plan = {}, addresses = {}}
-  batch.wrote, batch.work = true, work
+  local work = new_work(turn, 0)
   read_orders(work)
   -- An order that is left for a later turn could delete what this one writes under the same name.
-  if hot >= 0 and not work.more then read_quiet(work, NOW - hot) end
+  if tonumber(hot) >= 0 and not work.more then read_quiet(work, NOW - hot, most) end
   return turn
+end
+
+-- After those two arguments come the turn's number, its `passed`, and the addresses that it has, packed.
+-- To mark one of those actors again would hide that it has changed since it was read.
+function writes.extend_turn(at, stop)
+  local hot, most, turn, passed, addresses = unpack(ARGV, at, stop)
+  if call('HGET', KEYS[1], 'issued') ~= turn or call('EXISTS', P .. 'orders') == 1 then return '' end
+  local work = new_work(tonumber(turn), tonumber(passed))
+  for _, address in ipairs(unpacked(addresses)) do work.earlier[address] = true end
+  read_quiet(work, NOW - hot, most)
+  return work.turn
 end
 
 -- A call that was sent again has not read the work, and so has none.
 function reads.begin_turn(_, _, turn)
   if turn == '' then return {} end
   local work = batch.work and batch.work.turn == turn and batch.work
-  if not work then return {turn, batch.stored, 1, {}, {}, {}, pack({})} end
-  return {turn, batch.stored, work.more and 1 or 0, work.orders, work.streams, work.runs, pack(work.plan)}
+  if not work then return {turn, batch.stored, 1, {}, {}, {}, pack({}), 0} end
+  return {turn, batch.stored, work.more and 1 or 0, work.orders, work.streams, work.runs, pack(work.plan), work.passed}
 end
+reads.extend_turn = reads.begin_turn
 
 -- Ending a turn.
 
@@ -322,9 +347,9 @@ local function end_order(name, value)
 end
 
 -- After the turn's number come, packed: the orders that were carried out as names and values, the
--- plan that `begin_turn` gave, and the runs that have to stay for now.
+-- runs that have to stay for now, and the plan of each call that read for the turn.
 function writes.end_turn(at, stop)
-  local turn, orders, plan, staying = unpack(ARGV, at, stop)
+  local turn, orders, staying = unpack(ARGV, at, at + 2)
   turn, orders = tonumber(turn), unpacked(orders)
   batch.stored, batch.wrote = math.max(batch.stored, turn), true
   call('HSET', KEYS[1], 'stored', batch.stored)
@@ -334,7 +359,9 @@ function writes.end_turn(at, stop)
     call('HDEL', KEYS[1], 'mover')
     local held = {}
     for _, id in ipairs(unpacked(staying)) do held[id] = true end
-    for _, move in ipairs(unpacked(plan)) do (move[2] and move_stream or move_lone_run)(turn, held, unpack(move)) end
+    for _, plan in ipairs({unpack(ARGV, at + 3, stop)}) do
+      for _, move in ipairs(unpacked(plan)) do (move[2] and move_stream or move_lone_run)(turn, held, unpack(move)) end
+    end
   end
   post_commands()
   return 'ok'

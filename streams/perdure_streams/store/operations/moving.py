@@ -11,6 +11,8 @@ from perdure_streams.store.operations.requester import Requester
 
 #: In place of how long something must have been quiet: carry out orders, and move nothing.
 ONLY_ORDERS = -1
+#: The most actors and runs that one call may look at.
+MOST_MEMBERS = 256
 
 
 class Backlog(NamedTuple):
@@ -50,12 +52,24 @@ async def accept_turn(store: Requester, mark: Mark) -> None:
     await store.request(mark.partition, "accept_turn", mark.turn)
 
 
-async def begin_turn(store: Requester, partition: int, quiet_ms: int) -> Turn | None:
+async def begin_turn(
+    store: Requester, partition: int, quiet_ms: int, most: int = MOST_MEMBERS
+) -> Turn | None:
     """None if another process is in the middle of one."""
-    reply = await store.request(partition, "begin_turn", quiet_ms, bulk=True)
+    return _turn(partition, await store.request(partition, "begin_turn", quiet_ms, most, bulk=True))
+
+
+async def extend_turn(store: Requester, turn: Turn, quiet_ms: int, most: int) -> Turn | None:
+    """More for the same turn. None if a later one has begun, or if there are orders."""
+    partition, so_far = turn.mark.partition, (turn.number, turn.passed, _pack(turn.addresses))
+    reply = await store.request(partition, "extend_turn", quiet_ms, most, *so_far, bulk=True)
+    return _turn(partition, reply)
+
+
+def _turn(partition: int, reply: list[Any]) -> Turn | None:
     if not reply:
         return None
-    number, stored, more, orders, streams, runs, plan = reply
+    number, stored, more, orders, streams, runs, plan, passed = reply
     return Turn(
         number,
         Mark(partition, stored),
@@ -63,7 +77,8 @@ async def begin_turn(store: Requester, partition: int, quiet_ms: int) -> Turn | 
         [*map(Order, orders[::2], orders[1::2])],
         [*map(_stream, streams)],
         [MovedRun(run_id.decode(), *rest) for run_id, *rest in runs],
-        plan,
+        [plan],
+        passed,
     )
 
 
@@ -79,7 +94,7 @@ async def end_turn(
 ) -> None:
     """The history store has the turn. The runs that are `staying` are left in Redis."""
     orders = [word for order in done for word in order]
-    packed = _pack(orders), turn.plan, _pack(staying)
+    packed = _pack(orders), _pack(staying), *turn.plans
     await store.request(turn.mark.partition, "end_turn", turn.number, *packed, bulk=True)
 
 
