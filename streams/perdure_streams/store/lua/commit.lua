@@ -29,6 +29,9 @@ end
 -- An effect takes the actor, the commit, and then the arguments that protocol/commits.py gives it.
 local effects = setmetatable({}, ON_DEMAND)
 
+-- By the place of a commit in ARGV: that no run was active before it, so its owner was told of each message.
+local was_idle = {}
+
 -- After its four arguments come the entries, and then each effect as its name, the count of its
 -- arguments, and those. `seen` is the last entry that the owner has read. Returns the number of the
 -- first new entry, or '' if the lease is over.
@@ -39,6 +42,7 @@ function writes.commit(at, stop)
   seen = tonumber(seen)
   local first, entries_at = actor.top + 1, at + COMMIT_WORDS
   local effect_at = entries_at + count * ENTRY_WORDS
+  if actor.top > seen and not actor.active then was_idle[at] = true end
   if actor.last > seen then
     -- A run may have been ended from outside, while queued, just as the owner started it.
     for i = entries_at, effect_at - 1, ENTRY_WORDS do
@@ -73,7 +77,7 @@ function reads.commit(at, _, first)
   local last = first + count - 1
   if first == seen + 1 and last == actor.top then return actor.followed and first or -first end
   -- A few entries have most likely come in notifications. If not, the owner asks with an empty commit.
-  local notified = (actor.news or 0) >= first - 1 and actor.top - seen - count <= FEW_ENTRIES
+  local notified = (was_idle[at] or (actor.news or 0) >= first - 1) and actor.top - seen - count <= FEW_ENTRIES
   if notified and last >= first and MODE == 'plain' then return {first, actor.top} end
   return {first, later.scan(actor, seen, first, last)}
 end
