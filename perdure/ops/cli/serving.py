@@ -22,6 +22,8 @@ from perdure.ops.cli.errors import give_up
 # A batch of runs allocates thousands of objects that reference counts alone free. At Python's own
 # threshold they are scanned, and promoted, several times before that.
 YOUNG_OBJECTS = 50_000
+# A full scan costs as much as the largest values in hand, so only one collection in many is full.
+PARTIAL_COLLECTIONS = 10
 #: How long a process that is stopping at once has to give its actors back.
 HURRY_SECONDS = 2.0
 HURRIED = 130
@@ -92,7 +94,7 @@ def set_up_logging() -> None:
 
 def prepare(target: str) -> App:
     """Import the app, and set the process up to execute it."""
-    gc.set_threshold(YOUNG_OBJECTS, 1, 1)
+    gc.set_threshold(YOUNG_OBJECTS, 1, PARTIAL_COLLECTIONS)
     app = load_app(target)
     set_up_logging()
     gc.freeze()
