@@ -4,8 +4,8 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 .PHONY: model chaos simulate mutants demo test test-partitions test-python test-slow
 .PHONY: tools lint bench bench-features matrix server
 
-# Many tests wait on servers, so three at a time keep two cores busy.
-PARALLEL := -n 3 --dist worksteal
+# Many tests wait on servers, so four at a time keep two cores busy.
+PARALLEL := -n 4 --dist worksteal
 QUICK := $(PARALLEL) -m "not slow"
 
 demo: .venv/.has-core server

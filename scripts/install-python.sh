@@ -23,3 +23,6 @@ if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
 fi
 echo "Installing perdure${2:+[$2]} into $venv"
 "$venv/bin/python" -m pip install -q --disable-pip-version-check -c constraints.txt -e ".${2:+[$2]}"
+# pip does not compile an editable install, and where Python may not write bytecode, every process
+# that a test starts would compile it anew.
+"$venv/bin/python" -m compileall -q perdure streams actors supervisor tests/support

@@ -5,6 +5,7 @@ real Cluster. With PERDURE_TEST_COLD=1 every app has a history store, to which e
 soon as it is quiet, unless its test is marked `redis_only`.
 """
 
+import gc
 import os
 import secrets
 import sys
@@ -16,6 +17,17 @@ from tests.support.processes import COLD, Fleet
 from tests.support.servers import PostgresServer, RedisCluster, RedisServer
 
 SEAL_KEY = "the tests' seal key, which is no secret at all"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The frameworks that tests import are a large heap, which no garbage collection need scan."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
