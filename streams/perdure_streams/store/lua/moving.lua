@@ -256,7 +256,9 @@ function reads.begin_turn(_, _, turn)
   if not work then return {turn, batch.stored, 1, {}, {}, {}, pack({}), 0} end
   return {turn, batch.stored, work.more and 1 or 0, work.orders, work.streams, work.runs, pack(work.plan), work.passed}
 end
-reads.extend_turn = reads.begin_turn
+
+-- If the reply was lost, runs bear this turn's mark although it has no rows of them. So it must read no more.
+function reads.extend_turn(at, stop, turn) return batch.work and reads.begin_turn(at, stop, turn) or {} end
 
 -- Ending a turn.
 
