@@ -57,7 +57,7 @@ MUTANTS = (
         "        await committer.durable(self._once)\n",
         "",
         play="fresh_starts",
-        seed=55,
+        seed=129,
     ),
     Mutant(
         "a release overlooks what has just arrived",
@@ -65,7 +65,7 @@ MUTANTS = (
         "again or (actor.news or 0) > seen or",
         "again or",
         play="signals",
-        seed=7,
+        seed=10,
     ),
     Mutant(
         "a lease whose notification was missed is not asked after",
@@ -73,7 +73,7 @@ MUTANTS = (
         "handed or 0}",
         "0}",
         play="trees",
-        seed=4,
+        seed=6,
     ),
     Mutant(
         "a command that is relayed twice is accepted twice",
@@ -159,7 +159,7 @@ MUTANTS = (
         "if policy := (replay.unclaimed_once() or {}).get(step.name):",
         "if policy := None:",
         play="fresh_starts",
-        seed=5,
+        seed=7,
     ),
     Mutant(
         "a new child is not told of the at-most-once calls from before a fresh start",
@@ -167,7 +167,7 @@ MUTANTS = (
         "self.replay.unclaimed_once() if call.starts_run else None",
         "None",
         play="fresh_starts",
-        seed=5,
+        seed=7,
     ),
     Mutant(
         "a turn is written although a later one has been",
@@ -175,7 +175,7 @@ MUTANTS = (
         ", turns.c.turn < turn.number)",
         ")",
         play="erasures",
-        seed=8,
+        seed=13,
     ),
     Mutant(
         "a record that changes during a turn moves all the same",
@@ -183,14 +183,15 @@ MUTANTS = (
         "  if record.moving then record.moving = nil end\n",
         "",
         play="revivals",
-        seed=1,
+        seed=2,
     ),
     Mutant(
         "a turn reads on after a reply was lost",
         LUA + "moving.lua",
         "return batch.work and reads.begin_turn(at, stop, turn) or {} end",
         "return reads.begin_turn(at, stop, turn) end",
-        seed=12,
+        play="stories",
+        seed=394,
     ),
     Mutant(
         "a run is restored from a row that was read for another token",
@@ -198,7 +199,7 @@ MUTANTS = (
         "if stub and stub.wanted == token then",
         "if stub then",
         play="erasures",
-        seed=61,
+        seed=287,
     ),
     Mutant(
         "a restored parent has no stubs made for its children",
@@ -214,7 +215,7 @@ MUTANTS = (
         " and not is_being_deleted(id))",
         ")",
         play="erasures",
-        seed=8,
+        seed=10,
     ),
     Mutant(
         "a parent that moves leaves its children's stubs",
@@ -229,7 +230,7 @@ MUTANTS = (
         "if given < len(journal.taken):",
         "if False:",
         play="conversations",
-        seed=76,
+        seed=101,
     ),
     Mutant(
         "a run ends while its take is on its way",
@@ -237,7 +238,7 @@ MUTANTS = (
         "self._takes is not None and self._takes.in_flight:",
         "False:",
         play="conversations",
-        seed=27,
+        seed=96,
     ),
     Mutant(
         "a fresh start keeps the runs that it had taken",
@@ -245,6 +246,7 @@ MUTANTS = (
         "  if run.took and how == 'fresh' then later.give_back(run, 0) end\n",
         "",
         play="conversations",
+        seed=3,
     ),
     Mutant(
         "a step starts before its run is known to have a seat",
