@@ -28,8 +28,8 @@ MEMORY_SECONDS = (5.0, 0.5)  # between looks at it: with plenty left, and with l
 # A call reads so few actors that the worker's commits hardly wait for it. It reads one more for
 # every so many milliseconds that moving is overdue, which slows the worker until moving keeps up.
 FEWEST_MEMBERS, OVERDUE_MS_A_MEMBER = 24, 20
-# A turn is extended until it has this many calls, rows or bytes.
-TURN_CALLS, TURN_ROWS, TURN_BYTES = 32, 2048, 8 * MIB
+# A turn is extended until it has this many calls or bytes, or this much plan for `end_turn` to do.
+TURN_CALLS, TURN_BYTES, PLAN_BYTES = 32, 8 * MIB, 80 * 1024
 # Less than this is sealed on the event loop. A thread would wait for the GIL after every row.
 THREAD_BYTES = 2 * MIB
 
@@ -47,8 +47,8 @@ async def take_turn(
         await moving.give_up_turn(store, turn)
         return turn.more
     try:
-        turn = await _read_on(store, turn, rows, quiet_ms, most)
-        written = await _write(store, turn, rows)
+        whole = await _read_on(store, turn, rows, quiet_ms, most)
+        written = await _write(store, turn := whole, rows) if whole else None
     except PerdureError:
         await moving.give_up_turn(store, turn)
         raise
@@ -62,21 +62,22 @@ async def take_turn(
     return turn.more or bool(written.to_erase)
 
 
-async def _read_on(store: Store, turn: Turn, rows: "SealedRows", quiet_ms: int, most: int) -> Turn:
-    """The whole turn, with its rows added."""
+async def _read_on(
+    store: Store, turn: Turn, rows: "SealedRows", quiet_ms: int, most: int
+) -> Turn | None:
+    """The whole turn, with its rows added, or None if it must be given up."""
     part, size = turn, 0
     while True:
-        added = sum(stream.size for stream in part.streams)
-        if added < THREAD_BYTES:
+        if (added := part.size) < THREAD_BYTES:
             rows.add(part)
         else:
             await store.history.in_a_thread(partial(rows.add, part))
-        size, count = size + added, len(rows.runs) + len(rows.segments)
-        is_full = len(turn.plans) >= TURN_CALLS or count >= TURN_ROWS or size >= TURN_BYTES
-        if is_full or turn.orders or not turn.more:
+        size, plan = size + added, sum(map(len, turn.plans))
+        is_full = len(turn.plans) >= TURN_CALLS or size >= TURN_BYTES or plan >= PLAN_BYTES
+        if is_full or turn.orders or not turn.more or not (part.streams or part.runs):
             return turn
         if (rest := await moving.extend_turn(store, turn, quiet_ms, most)) is None:
-            return turn
+            return None
         turn, part = turn.extended(rest), rest
 
 

@@ -185,6 +185,12 @@ class Turn(NamedTuple):
         )
 
     @property
+    def size(self) -> int:
+        """About how many bytes it moves."""
+        runs = (len(run.failure) + len(run.pinned) + len(run.adoptions) for run in self.runs)
+        return sum(stream.size for stream in self.streams) + sum(runs)
+
+    @property
     def addresses(self) -> list[str]:
         """Of the actors that it has anything of."""
         return [*{s.address for s in self.streams} | {run.fields["actor"] for run in self.runs}]

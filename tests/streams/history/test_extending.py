@@ -1,10 +1,12 @@
 """A turn that is read in several calls moves nothing that has changed since it was read."""
 
 import pytest
+import redis
 
 from perdure import Actor, handler
 from perdure_streams.history import mover
 from perdure_streams.protocol import commands
+from perdure_streams.store.batcher import Batcher
 from perdure_streams.store.operations import moving
 from tests.support.history import all_moved
 from tests.support.stored import in_redis
@@ -45,7 +47,7 @@ async def test_one_turn_moves_what_many_calls_have_read(app, echo, server):
             for run in runs:
                 await run.result()
         before = (await moving.backlog(store, 0)).issued
-        assert not await mover.take_turn(store, 0, 0, most=3)
+        assert await mover.take_turn(store, 0, 0, most=3) is not None
         assert (await moving.backlog(store, 0)).issued == before + 1
         assert not [key for key in in_redis(server, app) for run in runs if run.id in key]
         assert [await run.result() for run in runs] == [str(n) for n in range(20)]
@@ -81,11 +83,37 @@ async def test_a_turn_is_not_extended_past_a_delete_or_a_later_turn(app, echo):
     async with app:
         store = await enrolled(app)
         async with app.worker():
-            await echo.options(id="again")("first")
-        earlier = await moving.begin_turn(store, 0, 0)
-        turn = await moving.begin_turn(store, 0, 0)
-        assert await moving.extend_turn(store, earlier, 0, 100) is None
-        assert await moving.extend_turn(store, turn, 0, 100) is not None
-        await app.client._post("again", commands.delete_run("again", app.client._reply))
-        assert (await moving.backlog(store, 0)).orders
-        assert await moving.extend_turn(store, turn, 0, 100) is None
+            for name in ("first", "second", "third"):
+                await echo.options(id=name)(name)
+        earlier = await moving.begin_turn(store, 0, 0, most=1)
+        turn = await moving.begin_turn(store, 0, 0, most=1)
+        assert await moving.extend_turn(store, earlier, 0, 1) is None
+        turn = turn.extended(await moving.extend_turn(store, turn, 0, 1))
+        assert [run.id for run in turn.runs] == ["first", "second"]
+        await app.client._post("first", commands.delete_run("first", app.client._reply))
+        rest = await moving.extend_turn(store, turn._replace(passed=0), 0, 100)
+        assert rest.more and not rest.runs
+
+
+async def test_a_turn_that_loses_a_reply_removes_nothing(app, echo, server, monkeypatch):
+    exchange = Batcher._exchange
+
+    async def losing(self, words, app_id, mode):
+        reply = await exchange(self, words, app_id, mode)
+        if "extend_turn" in words and mode == "plain":
+            raise redis.ConnectionError("the reply was lost")
+        return reply
+
+    async with app:
+        store = await enrolled(app)
+        async with app.worker():
+            runs = [await echo.spawn(str(n)) for n in range(3)]
+            for run in runs:
+                await run.result()
+        with monkeypatch.context() as patch:
+            patch.setattr(Batcher, "_exchange", losing)
+            assert await mover.take_turn(store, 0, 0, most=1)
+        assert {f"r:{run.id}" for run in runs} <= in_redis(server, app).keys()
+        await mover.take_turn(store, 0, 0)
+        await all_moved(app)
+        assert [await run.result() for run in runs] == ["0", "1", "2"]

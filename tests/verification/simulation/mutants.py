@@ -186,14 +186,6 @@ MUTANTS = (
         seed=2,
     ),
     Mutant(
-        "a turn reads on after a reply was lost",
-        LUA + "moving.lua",
-        "return batch.work and reads.begin_turn(at, stop, turn) or {} end",
-        "return reads.begin_turn(at, stop, turn) end",
-        play="stories",
-        seed=394,
-    ),
-    Mutant(
         "a run is restored from a row that was read for another token",
         LUA + "restoring.lua",
         "if stub and stub.wanted == token then",

@@ -218,6 +218,7 @@ local function another_has_the_turn()
 end
 
 local function new_work(turn, passed)
+  call('HSET', KEYS[1], 'mover', format('%s %d', SESSION, NOW + TURN_MS))
   batch.wrote = true
   batch.work = {turn = turn, passed = passed, entries = 0, orders = {}, streams = {}, runs = {}, plan = {},
     addresses = {}, earlier = {}}
@@ -230,7 +231,6 @@ function writes.begin_turn(at, stop)
   if not batch.stored or another_has_the_turn() then return '' end
   local hot, most = unpack(ARGV, at, stop)
   local turn = call('HINCRBY', KEYS[1], 'issued', 1)
-  call('HSET', KEYS[1], 'mover', format('%s %d', SESSION, NOW + TURN_MS))
   local work = new_work(turn, 0)
   read_orders(work)
   -- An order that is left for a later turn could delete what this one writes under the same name.
@@ -242,10 +242,11 @@ end
 -- To mark one of those actors again would hide that it has changed since it was read.
 function writes.extend_turn(at, stop)
   local hot, most, turn, passed, addresses = unpack(ARGV, at, stop)
-  if call('HGET', KEYS[1], 'issued') ~= turn or call('EXISTS', P .. 'orders') == 1 then return '' end
+  if call('HGET', KEYS[1], 'issued') ~= turn then return '' end
   local work = new_work(tonumber(turn), tonumber(passed))
   for _, address in ipairs(unpacked(addresses)) do work.earlier[address] = true end
-  read_quiet(work, NOW - hot, most)
+  work.more = call('EXISTS', P .. 'orders') == 1
+  if not work.more then read_quiet(work, NOW - hot, most) end
   return work.turn
 end
 
@@ -257,7 +258,7 @@ function reads.begin_turn(_, _, turn)
   return {turn, batch.stored, work.more and 1 or 0, work.orders, work.streams, work.runs, pack(work.plan), work.passed}
 end
 
--- If the reply was lost, runs bear this turn's mark although it has no rows of them. So it must read no more.
+-- If the reply was lost, runs bear this turn's mark although it has no rows of them. So it must never end.
 function reads.extend_turn(at, stop, turn) return batch.work and reads.begin_turn(at, stop, turn) or {} end
 
 -- Ending a turn.

@@ -60,7 +60,7 @@ async def begin_turn(
 
 
 async def extend_turn(store: Requester, turn: Turn, quiet_ms: int, most: int) -> Turn | None:
-    """More for the same turn. None if it may read no more, as when there are orders."""
+    """More for the same turn. None if it must be given up, as when a reply was lost."""
     partition, so_far = turn.mark.partition, (turn.number, turn.passed, _pack(turn.addresses))
     reply = await store.request(partition, "extend_turn", quiet_ms, most, *so_far, bulk=True)
     return _turn(partition, reply)
