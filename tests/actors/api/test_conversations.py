@@ -15,6 +15,7 @@ from perdure import (
     InvalidArguments,
     LimitExceeded,
     NotDurable,
+    ResumeRefused,
     RunCancelled,
     RunNotFound,
     handler,
@@ -205,6 +206,16 @@ async def test_deleting_a_taken_run_or_a_taker(app, chat):
         await third.resume()
         assert await third.result() == "c"
         assert await chat.ref.say.options(when_busy="reject")("next") == "next"
+
+
+async def test_a_taken_run_that_is_done_says_so_though_its_taker_is_deleted(app, chat):
+    async with app.worker():
+        first, second = await chat.taking("b")
+        await first.signal("answer")
+        assert await second.result() == "first+b"
+        await first.delete()
+        with pytest.raises(ResumeRefused, match=f"{second.id} is done"):
+            await second.resume()
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -159,7 +159,7 @@ end
 function ops.resume(run_id, reply, how, resume_head)
   local run = get_run(run_id)
   if not run then return REFUSED_MISSING end
-  if run.taker then return later.pass_to_taker('resume', run, reply, how) end
+  if run.taker and run.phase ~= PHASE_DONE then return later.pass_to_taker('resume', run, reply, how) end
   local actor = get_actor(run.actor)
   if run.phase == PHASE_PARKED then
     return resume_head and resume_refusal(actor, run) or unpark(actor, run, how, resume_head)
