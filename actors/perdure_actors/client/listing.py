@@ -18,7 +18,7 @@ from perdure_streams.protocol.search import END_OF_TIME, Search
 from perdure_streams.protocol.tags import check_tags, tag_lines
 from perdure_streams.store.admin.scanning import actor_addresses
 from perdure_streams.store.operations import reading, searching
-from perdure_streams.store.operations.searching import FIRST_PAGE, Listed
+from perdure_streams.store.operations.searching import FIRST_PAGE
 from perdure_streams.store.store import Store
 
 #: The filters that a field of a run's record has to equal.
@@ -128,12 +128,6 @@ async def statuses(
         async for place, status in each:
             if status is not None:
                 yield place, status
-
-
-async def newest_ids(store: Store, where: Filter) -> list[Listed]:
-    """The first page of candidates, whose records have not been read."""
-    async with aclosing(searching.candidates(store, where.search)) as pages:
-        return await anext(pages)
 
 
 async def listed_runs(client: Client, where: Filter) -> AsyncGenerator[Run[Any]]:

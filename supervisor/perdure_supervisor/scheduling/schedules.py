@@ -18,6 +18,8 @@ log = logging.getLogger("perdure")
 BACKLOG = 1000
 #: A tick that is later than this has been missed.
 LATE_MS = 60_000
+#: How many runs before its last one a schedule remembers.
+EARLIER_RUNS = 9
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class ScheduleInfo:
     #: The latest tick that started a run, and that run's id.
     last_tick: datetime | None
     last_run: str | None
+    #: The ids of the few runs before that one, newest first.
+    earlier_runs: tuple[str, ...]
     project: str | None
     #: Whether it is declared in code, as opposed to made at run time.
     declared: bool
@@ -75,6 +79,7 @@ class ScheduleState(BaseModel):
     next_tick: int
     last_tick: int | None = None
     last_run: str | None = None
+    earlier_runs: list[str] = []
     backlog: list[int] = []
     #: Since when no live worker has declared it.
     dormant: int | None = None
@@ -126,7 +131,9 @@ class ScheduleState(BaseModel):
         return self.last_run if self.backlog and self.schedule.overlap != "allow" else None
 
     def _start(self, tick: int, runs: Launcher) -> None:
-        id = f"{self.id}@{tick_name(tick)}"
+        if self.last_run:
+            self.earlier_runs = [self.last_run, *self.earlier_runs][:EARLIER_RUNS]
+        id = f"{self.id}@{_tick_name(tick)}"
         self.last_tick, self.last_run = tick, runs.start(self.schedule.call, id, tick)
 
     def info(self, declared: bool = True, paused: bool = False) -> ScheduleInfo:
@@ -143,13 +150,14 @@ class ScheduleState(BaseModel):
             next_tick=None if paused else datetime.fromtimestamp(self.next_tick / 1000, UTC),
             last_tick=None if last is None else datetime.fromtimestamp(last / 1000, UTC),
             last_run=self.last_run,
+            earlier_runs=tuple(self.earlier_runs),
             project=schedule.project,
             declared=declared,
             paused=paused,
         )
 
 
-def tick_name(tick: int) -> str:
+def _tick_name(tick: int) -> str:
     """What follows the @ in the id of a tick's run."""
     fraction = f".{tick % 1000:03}" if tick % 1000 else ""  # only a trigger has one
     return f"{datetime.fromtimestamp(tick // 1000, UTC):%Y-%m-%dT%H:%M:%S}{fraction}Z"

@@ -20,6 +20,7 @@ from perdure import (
     wait_signal,
 )
 from tests.actors.runs import outcome, until
+from tests.support.stored import in_history, in_redis, readable
 
 tenant = ContextVar("tenant", default="public")
 request = ContextVar("request", default=None)
@@ -131,10 +132,9 @@ async def test_a_listed_variable_reaches_children_and_outlasts_restarts(app, ser
         await run.signal("go")
         assert await outcome(run) == [["public", {"id": "req-confidential"}], ["public", "changed"]]
         assert await Desk.ref("a").look() == ["public", None]
-    redis = server.client()
-    streams = map(redis.xrange, redis.scan_iter(f"{app.name}:*:s:*"))
-    heads = b"".join(fields[b"h"] for stream in streams for _, fields in stream)
-    assert b"context" in heads and b"confidential" not in heads
+        stored = repr(in_redis(server, app) | await in_history(app))
+        assert "context" in stored and "confidential" not in stored
+        assert await readable(server, app, "confidential")
 
 
 async def test_the_log_of_a_failed_run_sees_it_too(app, caplog):

@@ -39,12 +39,13 @@ async def test_what_went_wrong_and_why(app, page):
             self.turns = [f"turn {number} " * 10 for number in range(2000)]
 
     async with app.worker(queues=["default"]):
-        run, message = await whole.spawn(), await Chat.ref("k").fill.send()
         await app.set_schedule("nightly", part, "@yearly", args=[True], overlap="allow")
         ticks = []
         for _ in range(3):
             ticks.append(await app.trigger_schedule("nightly"))
             await phase(ticks[-1], "failed")
+        # Hundreds of other runs of the same task come after the schedule's.
+        run, message = await whole.spawn(), await Chat.ref("k").fill.send()
         await run.result()
         await cooled(app, run, message, *ticks)
 

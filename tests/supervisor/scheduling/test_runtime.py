@@ -64,6 +64,18 @@ async def test_bad_input_is_refused(code):
         assert await app.delete_schedule("s") is False and not await app.schedules()
 
 
+async def test_it_remembers_its_ten_latest_runs(code, log):
+    app = code.app
+    async with env(app) as t:
+        await app.set_schedule("s", code.job, "30 1 * * *", ("a",), catch_up="all")
+        await t.advance(timedelta(days=12))
+        triggered = await app.trigger_schedule("s")
+        (info,) = await app.schedules()
+    assert info.last_run == triggered.id
+    newest_first = [f"s@{tick:%Y-%m-%dT%H:%M:%SZ}" for tick in ticks(log, "a")[11:2:-1]]
+    assert list(info.earlier_runs) == newest_first
+
+
 async def test_it_ticks_until_it_is_paused_changed_or_deleted(code, log):
     app = code.app
     async with env(app) as t:
