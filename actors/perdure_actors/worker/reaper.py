@@ -46,10 +46,12 @@ class Reaper:
                     await self._alarm.wait()
 
     async def _keep_reaping(self, partition: int) -> None:
-        while self._again[partition]:
-            self._again[partition] = False
-            await self._reap(partition)
-        del self._again[partition]
+        try:
+            while self._again[partition]:
+                self._again[partition] = False
+                await self._reap(partition)
+        finally:  # whatever went wrong, or no later sweep would look at this partition
+            del self._again[partition]
 
     async def _reap(self, partition: int) -> None:
         store = self._worker.store
