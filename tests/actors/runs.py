@@ -2,9 +2,8 @@
 
 import asyncio
 
-from perdure import (
-    step,
-)
+from perdure import step
+from tests.support.processes import status_when
 
 
 async def outcome(run):
@@ -13,9 +12,7 @@ async def outcome(run):
 
 
 async def until(run, waiting_for):
-    async with asyncio.timeout(20):
-        while waiting_for not in ((await run.status()).waiting_for or ""):
-            await asyncio.sleep(0.01)
+    await status_when(run, lambda s: waiting_for in (s.waiting_for or ""), f"await {waiting_for}")
 
 
 @step

@@ -11,8 +11,10 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
+from perdure import RunNotFound
 from tests.support.servers import wait_until
 
 COLD = bool(os.environ.get("PERDURE_TEST_COLD"))
@@ -44,14 +46,21 @@ async def until(condition, what="the condition", timeout=60):
         await asyncio.sleep(0.005)
 
 
+async def status_when(run, condition, what):
+    """Wait for a run's status to meet a condition, and return it.
+
+    The run need not exist yet: a child in another partition comes a moment after its parent's call.
+    """
+
+    async def met():
+        with suppress(RunNotFound):
+            return condition(status := await run.status()) and status
+
+    return await until(met, f"{run} to {what}")
+
+
 async def phase(run, wanted):
-    """Wait for a run to be in this phase, and return its status."""
-
-    async def reached():
-        status = await run.status()
-        return status if status.phase == wanted else None
-
-    return await until(reached, f"{run} to be {wanted}")
+    return await status_when(run, lambda status: status.phase == wanted, f"be {wanted}")
 
 
 class Worker(subprocess.Popen):

@@ -30,6 +30,7 @@ async def test_continue_as_new_inside_a_task_group(app, group):
         assert await outcome(await count.spawn(0)) == 2
 
 
+@pytest.mark.redis_only
 async def test_a_backlog_of_signals_is_not_copied_by_every_generation(own_server, seal_key):
     app = App("backlog", own_server.url)
 

@@ -125,7 +125,7 @@ async def test_a_child_that_a_resume_revives_keeps_its_delay(app):
 
     async with app.worker():
         run, child = await parent.spawn(), remind.get_run("reminder")
-        await until(run, "reminder")
+        await until(child, "its delay")
         await run.cancel()
         for each in (run, child):
             with pytest.raises(RunCancelled):

@@ -156,8 +156,10 @@ async def test_a_claim_that_arrives_after_its_workers_death_is_taken_over(fleet,
         async def late(store, n):
             """The first look after the death finds that the dead worker holds nothing."""
             found = await consumers(store, n)
-            if n == partition and not missed and dead not in await workers.workers(store):
-                missed.append(found.remove(dead))
+            if n == partition and not missed:
+                found.discard(dead)  # a look that began before the death may end after it
+                if dead not in await workers.workers(store):
+                    missed.append(dead)
             return found
 
         monkeypatch.setattr(workers, "consumers", late)

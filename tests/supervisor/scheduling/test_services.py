@@ -61,6 +61,9 @@ async def test_a_service_follows_the_code(app, log):
             code.app.service(root, list(names))
         return code.app
 
+    async def none_is_listed():
+        return not await app.services()
+
     async with app:
         for _ in range(2):
             async with version("a").worker() as worker:
@@ -72,7 +75,7 @@ async def test_a_service_follows_the_code(app, log):
             assert (await app.get_run(child).status()).phase == "cancelled"
         async with version().worker():
             await phase(app.get_run("root@2"), "cancelled")
-            assert await app.services() == []
+            await until(none_is_listed)
         async with version("b").worker():
             await phase(app.get_run("root@2"), "waiting")
     assert [name for name, _ in log] == ["a", "b"]
