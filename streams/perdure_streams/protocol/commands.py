@@ -10,8 +10,10 @@ import msgpack
 
 from perdure_streams.protocol import constants
 
-Arg = str | bytes | int
-Command = tuple[Arg, ...]
+#: The script takes a number as text, since Lua would keep only 14 of its digits.
+Word = str | bytes
+Arg = Word | int
+Command = tuple[Word, ...]
 
 NO_REPLY = ""
 _WHEN_BUSY = {"queue": "", "reject": constants.SEND_REJECT, "interrupt": constants.SEND_INTERRUPT}
@@ -64,7 +66,7 @@ def send(
     """
     flags = (constants.SEND_EXISTING if existing else "") + _WHEN_BUSY[when_busy]
     flags = constants.SEND_STAGED if staged else flags
-    options = (flags + constants.SEND_WATCH if watch else flags, revive, delay_ms)
+    options = (flags + constants.SEND_WATCH if watch else flags, revive, str(delay_ms))
     return ("send", run, reply, address, head, payload, name, digest, queue, *options, *fields)
 
 
@@ -103,7 +105,7 @@ def resume(run: str, reply: str, on_divergence: str, fresh: bool) -> Command:
 
 def rewind(run: str, reply: str, head: bytes, mail: int) -> Command:
     """Resume a run with this `Resume` entry's head, unless it has had mail since the one given."""
-    return ("rewind", run, reply, head, mail)
+    return ("rewind", run, reply, head, str(mail))
 
 
 def move(run: str, reply: str, version: str) -> Command:
@@ -113,7 +115,7 @@ def move(run: str, reply: str, version: str) -> Command:
 
 def top_up(run: str, reply: str, tokens: int, cost: int) -> Command:
     """Raise a run's own ceiling. The cost is in billionths."""
-    return ("top_up", run, reply, tokens, cost)
+    return ("top_up", run, reply, str(tokens), str(cost))
 
 
 def set_project(name: str, reply: str, settings: dict[str, str | float | None]) -> Command:
@@ -122,7 +124,7 @@ def set_project(name: str, reply: str, settings: dict[str, str | float | None]) 
 
 
 def top_up_project(name: str, reply: str, period: str, tokens: int, cost: int) -> Command:
-    return ("top_up_project", name, reply, period, tokens, cost)
+    return ("top_up_project", name, reply, period, str(tokens), str(cost))
 
 
 def forget_project(name: str, reply: str) -> Command:
@@ -131,7 +133,7 @@ def forget_project(name: str, reply: str) -> Command:
 
 def await_project(name: str, reply: str, version: int, due: int) -> Command:
     """Have `reply` told once the project's record is past this version, or at this time."""
-    return ("await_project", name, reply, version, due)
+    return ("await_project", name, reply, str(version), str(due))
 
 
 def stop_awaiting_project(name: str, reply: str) -> Command:
@@ -158,7 +160,7 @@ def ring_after(run: str, reminder: str) -> Command:
 
 def forewarn(run: str, amounts: Iterable[int]) -> Command:
     """Tell a ceiling's owner of usage that is still on its way up from a deep descendant."""
-    return ("forewarn", run, NO_REPLY, *amounts)
+    return ("forewarn", run, NO_REPLY, *map(str, amounts))
 
 
 def answer(reply: str, payload: bytes) -> Command:

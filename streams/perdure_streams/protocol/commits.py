@@ -5,7 +5,7 @@ from copy import copy
 from typing import Any
 
 from perdure_streams.protocol import commands
-from perdure_streams.protocol.commands import Arg, Command
+from perdure_streams.protocol.commands import Arg, Command, Word
 from perdure_streams.protocol.constants import (
     COMMIT_WORDS,
     ENTRY_WORDS,
@@ -117,7 +117,7 @@ class Commit:
             twin.payload = sent(entry.payload)
             if isinstance(twin, End | State) and twin.patch and id(twin.patch[2]) in references:
                 twin.patch = [*map(sent, twin.patch)]
-                commit._add("claim_patch", value_id(twin.patch[2]), position)
+                commit._add("claim_patch", value_id(twin.patch[2]), str(position))
         commit.effects += map(sent, self.effects)
         return commit
 
@@ -135,8 +135,8 @@ class Commit:
             parts.append((size, None if name == "snapshot" else sender))
         return max(parts, key=lambda part: part[0])
 
-    def _add(self, name: str, *args: Arg) -> None:
-        self.effects += (name, len(args), *args)
+    def _add(self, name: str, *words: Word) -> None:
+        self.effects += (name, len(words), *words)
 
     def phase(self, run: str, phase: str, note: str = "") -> None:
         """Make this the actor's active run. `note` says what it waits for."""
@@ -154,7 +154,7 @@ class Commit:
 
     def pin(self, run: str, position: int) -> None:
         """The entry at this position is the run's pinned event."""
-        self._add("pin", run, position)
+        self._add("pin", run, str(position))
 
     def tag(self, run: str, tags: str) -> None:
         """Add these tags to the run's, in place of any with the same names."""
@@ -166,11 +166,11 @@ class Commit:
 
     def changed(self, position: int) -> None:
         """The entry at this position changes the actor's state."""
-        self._add("changed", position)
+        self._add("changed", str(position))
 
     def kept(self, run: str, position: int) -> None:
         """The same for a change that does not keep this run from being resumed."""
-        self._add("kept", run, position)
+        self._add("kept", run, str(position))
 
     def has_permit(self) -> None:
         """If this commit puts the actor back into line, that is at the front."""
@@ -190,18 +190,18 @@ class Commit:
 
     def give_back(self, run: str, kept: int) -> None:
         """Return to the mailbox all but the first so many of the runs that this one has taken."""
-        self._add("give_back", run, kept)
+        self._add("give_back", run, str(kept))
 
     def finish(self, run: str, position: int, phase: str, remark: str = "") -> None:
         """`remark` is "changed" if it changed the state, or "spent" if it has compensated."""
-        self._add("finish", run, position, phase, remark)
+        self._add("finish", run, str(position), phase, remark)
 
     def renew(self, run: str, position: int, origin: int) -> None:
         """The entry at this position is the run's new mail. Its history restarts at `origin`."""
-        self._add("renew", run, position, origin)
+        self._add("renew", run, str(position), str(origin))
 
     def arm(self, run: str, key: str, milliseconds: int, absolute: bool = False) -> None:
-        self._add("arm", run, key, "at" if absolute else "in", milliseconds)
+        self._add("arm", run, key, "at" if absolute else "in", str(milliseconds))
 
     def disarm(self, run: str, key: str) -> None:
         self._add("disarm", run, key)
@@ -244,24 +244,24 @@ class Commit:
         """
         for owner in at_once:
             self.post(commands.forewarn(owner, amounts))
-        self._add("charge", run, *amounts, int(deep), day)
+        self._add("charge", run, *map(str, amounts), str(int(deep)), day)
 
     def snapshot(self, base: int, payload: bytes, trim: int, needed: int) -> None:
         self.size += len(payload)
-        self._add("snapshot", base, payload, trim, needed)
+        self._add("snapshot", str(base), payload, str(trim), str(needed))
 
     def remove(self, numbers: Sequence[int]) -> None:
         """Take committed entries out of the stream. Their numbers are never used again."""
         for at in range(0, len(numbers), MOST_WORDS):
-            self._add("remove", *numbers[at : at + MOST_WORDS])
+            self._add("remove", *map(str, numbers[at : at + MOST_WORDS]))
 
     def retract(self, position: int) -> None:
         """The entry at this position takes a number and leaves a hole. No reader ever gets it."""
-        self._add("retract", position)
+        self._add("retract", str(position))
 
     def reached(self, seq: int) -> None:
         """The active run's handler has been fed up to here, so its next owner replays that far."""
-        self._add("reached", seq)
+        self._add("reached", str(seq))
 
     def once(self, run: str, step: str) -> None:
         """The run has begun this at-most-once step, which its ancestors need to know."""
@@ -288,7 +288,7 @@ class Commit:
 
     def offer(self, number: int, milliseconds: int, queues: Sequence[str]) -> None:
         """Have the next actor that becomes ready in these queues leased to this worker."""
-        self._add("offer", number, milliseconds, *queues)
+        self._add("offer", str(number), str(milliseconds), *queues)
 
     def decline(self) -> None:
         """Give back a lease that an offer brought, which keeps its place in its queue."""
@@ -296,4 +296,4 @@ class Commit:
 
     def release(self, queue: str = "", again: bool = False, forget: bool = False) -> None:
         """Give up the lease; it must come last. `forget` erases an actor that has no more mail."""
-        self._add("release", queue, int(again), int(forget))
+        self._add("release", queue, str(int(again)), str(int(forget)))

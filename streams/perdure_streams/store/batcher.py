@@ -20,7 +20,7 @@ from redis.asyncio import Connection
 
 from perdure_streams.errors import LimitExceeded, MustRestart, PerdureError, Unavailable, Unreadable
 from perdure_streams.process import clock
-from perdure_streams.protocol.commands import Arg
+from perdure_streams.protocol.commands import Arg, Word
 from perdure_streams.protocol.constants import (
     BULK_NUMBERS,
     FAULT_PREFIX,
@@ -39,6 +39,8 @@ log = logging.getLogger("perdure")
 BATCH_OPERATIONS = 512
 # While the server works on one half of a busy process's operations, the process works on the other.
 HALVED_FROM = 16
+# A pass of the event loop each for the replies, the handlers that they wake, and their steps.
+GATHERING_PASSES = 3
 BATCH_BYTES = 32 * MIB
 # A connection on which nothing has moved for this long is given up. Buffers on the way can hide a
 # slow call's progress, so each time that happens the same call gets twice as long.
@@ -105,10 +107,10 @@ class Host(Protocol):
 class Request(asyncio.Future[Any]):
     """An operation that is awaited."""
 
-    def __init__(self, name: str, args: Sequence[Arg], patient: bool, size: int = 0) -> None:
+    def __init__(self, name: str, words: Sequence[Word], patient: bool, size: int = 0) -> None:
         super().__init__()
         self.patient = patient
-        self._words = (name, len(args), *args)
+        self._words = (name, len(words), *words)
         self._size = size
 
     def write(self, into: list[Arg]) -> int:
@@ -190,8 +192,8 @@ class Batcher:
                     expected = 0
                 elif len(self._queue) < HALVED_FROM:
                     # What the last replies set off may be about to queue more.
-                    await asyncio.sleep(0)
-                    await asyncio.sleep(0)
+                    for _ in range(GATHERING_PASSES):
+                        await asyncio.sleep(0)
                 try:
                     words = self._take(expected)
                     expected = len(self._flying)
@@ -323,21 +325,25 @@ class Batcher:
             store.report_no_notifications(unpublished.decode(errors="replace"))
         finished = clock.monotonic()
         self._server_offset = (now + 0.5) / 1000 - finished
-        self.time, self.confirmed = now, asked
         if posted:
             store.on_posted(self.partition)
-        for operation, result in zip(self._flying[:count], replies, strict=True):
+        if store.on_call is not None:
+            store.on_call(len(replies), finished - started)
+        # If the next call is ready it leaves first, so that the server works while these are read.
+        answers = zip(self._flying[:count], replies, strict=True)
+        asyncio.get_running_loop().call_soon(self._hand_out, list(answers), now, asked)
+
+    def _hand_out(self, answers: list[tuple[Operation, Any]], now: int, asked: float) -> None:
+        self.time, self.confirmed = now, asked
+        for operation, result in answers:
             try:
                 if type(result) is bytes and result[:1] == _FAULT:
                     operation.failed(_script_fault(result))
                 else:
                     operation.answered(result)
             except Exception as error:
-                # Everything else in this partition depends on this task.
                 log.exception("Could not act on the server's reply.")
                 operation.failed(Unreadable(f"The server's reply was not understood: {error!r}."))
-        if store.on_call is not None:
-            store.on_call(len(replies), finished - started)
 
     async def _exchange(self, words: list[Arg], app_id: str, mode: str) -> Any:
         store = self._store
@@ -425,28 +431,28 @@ class Batcher:
 
 
 async def _ask(connection: Connection, command: tuple[Arg, ...]) -> Any:
-    try:
-        packed = pack_command(command)
-    except UnicodeEncodeError:
-        # Ids are checked when they are given, so this is a query, which will match nothing.
-        words = (w.encode(errors="surrogatepass") if isinstance(w, str) else w for w in command)
-        packed = pack_command(tuple(words))
-    await connection.send_packed_command(packed, check_health=False)
+    await connection.send_packed_command(_encoded(pack_command, command), check_health=False)
     return await connection.read_response()
 
 
 def _packed(words: list[Arg], count: int) -> list[Arg]:
-    """Lua's msgpack has one type for text and bytes, and the script expects no numbers.
+    """Lua's msgpack has one type for text and bytes.
 
     The first pack leaves room for the header, so that the script can use it as it is.
     """
-    texts = [str(word) if type(word) is int else word for word in words]
-    packs = [texts[at : at + count] for at in range(0, len(texts), count)]
+    packs = [words[at : at + count] for at in range(0, len(words), count)]
     packs[0][:0] = _HEADER_ROOM
-    return [
-        "packed",
-        *map(msgpack.Packer(use_bin_type=False, unicode_errors="surrogatepass").pack, packs),
-    ]
+    pack = msgpack.Packer(use_bin_type=False).pack
+    return ["packed", *(_encoded(pack, each) for each in packs)]
+
+
+def _encoded(encode: Callable[[Any], bytes], words: Sequence[Arg]) -> bytes:
+    try:
+        return encode(words)
+    except UnicodeEncodeError:
+        # Ids are checked when they are given, so this is a query, which will match nothing.
+        raw = (w.encode(errors="surrogatepass") if isinstance(w, str) else w for w in words)
+        return encode(tuple(raw))
 
 
 def _size(words: list[Arg]) -> int:

@@ -167,7 +167,8 @@ class Store:
 
         This is for the typed stubs in `operations`. Other code calls those.
         """
-        request = Request(name, args, patient, size)
+        words = [str(arg) if isinstance(arg, int) else arg for arg in args]
+        request = Request(name, words, patient, size)
         self.submit(partition, request, bulk)
         return request
 

@@ -8,7 +8,7 @@ import msgpack
 from perdure_streams.errors import LimitExceeded, PerdureError
 from perdure_streams.history import values
 from perdure_streams.protocol import entries as kinds
-from perdure_streams.protocol.commands import Arg
+from perdure_streams.protocol.commands import Word
 from perdure_streams.protocol.commits import Commit
 from perdure_streams.protocol.entries import Entry, patch_of
 from perdure_streams.protocol.ids import random_id
@@ -32,11 +32,11 @@ async def staged(
         await values.upload_commit(store, address, commit)
         entries = commit.with_references().entries
     try:
-        words: list[Arg] = []
+        words: list[Word] = []
         size = largest = 0
         for entry in entries:
             head = entry.head()
-            words += (entry.seq, entry.kind, entry.run, entry.time, head, entry.payload)
+            words += (str(entry.seq), entry.kind, entry.run, str(entry.time), head, entry.payload)
             size += len(head) + len(entry.payload)
             largest = max(largest, len(head) + len(entry.payload))
             if len(words) >= PAGE_WORDS or size >= PAGE_BYTES or entry is entries[-1]:
