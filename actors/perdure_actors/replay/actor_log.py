@@ -44,6 +44,12 @@ _NOT_RECORDS = frozenset({kinds.Resume, kinds.Delayed, kinds.Takeover})
 class ActorLog:
     """What an owner or a reader keeps of an actor's stream, as it reads it in order."""
 
+    __slots__ = (
+        "_last_turn", "_mail_bytes", "_patches", "_state", "_streamed", "_transcript", "_unread",
+        "_vault", "_version", "_weight", "cancels", "changed_at", "ended", "mail_through",
+        "mailbox", "overtaken", "records", "seen", "snapshot_size", "taken",
+    )  # fmt: skip
+
     def __init__(self, vault: Vault, base: int, snapshot: bytes) -> None:
         self._vault = vault
         #: Everything up to here has been folded in, apart from mail beyond `mail_through`.

@@ -13,6 +13,13 @@ from perdure_streams.vault import Vault
 class Call:
     """One call that a handler has made: of a step, another run, a timer or the like."""
 
+    __slots__ = (
+        "about", "adopted", "arguments", "cancelled", "effect", "excerpt", "former", "handling",
+        "index", "key", "label", "name", "open", "origin", "passed", "payload", "recorded",
+        "releases", "sealed", "settled_at", "stand_in", "starts_run", "step", "stop", "variables",
+        "waiter", "write",
+    )  # fmt: skip
+
     def __init__(self, key: str, name: str, index: int) -> None:
         self.key, self.name, self.index = key, name, index
         self.recorded = self.cancelled = self.adopted = self.starts_run = False

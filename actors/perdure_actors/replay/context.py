@@ -42,6 +42,11 @@ class Continued(BaseException):
 class RunContext:
     """Has signals, events, time and state itself, and passes steps and commands on."""
 
+    __slots__ = (
+        "_kept", "commits", "definition", "inbox", "info", "live_state", "registry", "replay",
+        "scope", "vault",
+    )  # fmt: skip
+
     in_handler = True
 
     def __init__(self, scope: Scope, live_state: LiveState | None) -> None:

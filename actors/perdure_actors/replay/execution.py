@@ -51,6 +51,11 @@ def write_end(
 class Execution:
     """One turn of a run on this worker: it calls the handler, and writes how the run ends."""
 
+    __slots__ = (
+        "_error", "_live_state", "_start", "_timed_out", "_value", "_vault", "context",
+        "definition", "info", "mail", "replay", "unstarted",
+    )  # fmt: skip
+
     def __init__(
         self,
         registry: Registry,

@@ -30,6 +30,8 @@ from perdure_streams.redact.excerpts import excerpt
 class Messenger:
     """What `Client` is outside a handler. Each command is recorded, so replay sends none again."""
 
+    __slots__ = ("_scope", "info", "registry", "replay", "vault")
+
     in_handler = True
 
     def __init__(self, scope: Scope) -> None:

@@ -12,6 +12,8 @@ from perdure_streams.protocol.constants import PHASE_DONE, PHASE_FAILED
 class Unwinding:
     """Notes which record each exception stands for, to find the cause if the run then fails."""
 
+    __slots__ = ("_blame", "_cancelled_at", "_last_timer", "_timer_before")
+
     def __init__(self) -> None:
         # By the id of an exception: itself, how many calls preceded it, and its record's key.
         self._blame: dict[int, tuple[BaseException, int, str | None]] = {}

@@ -23,6 +23,11 @@ from perdure_streams.vault import Vault
 class Scope:
     """One execution of a run: its code, its records, and the keys that are derived from it."""
 
+    __slots__ = (
+        "_incarnation", "definition", "for_steps", "info", "last_lists", "list_cache",
+        "maybe_forgotten", "registry", "replay", "vault",
+    )  # fmt: skip
+
     def __init__(
         self,
         registry: Registry,

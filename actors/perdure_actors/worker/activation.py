@@ -39,6 +39,11 @@ RIVALLED_SECONDS = 0.1
 class Activation(Owner):
     """One lease of one actor. It joins a committer, a dispatcher and the steps in flight."""
 
+    __slots__ = (
+        "_since", "_timer", "attempts", "barrier", "committer", "dispatcher", "lease", "scheduled",
+        "slot", "suspect", "trial", "worker",
+    )  # fmt: skip
+
     def __init__(self, worker: Host, partition: int, lease: Lease) -> None:
         self.worker, self.lease = worker, Lease(*lease[:-1], loaded=[])
         self.committer = Committer(worker.store, partition, lease, self)

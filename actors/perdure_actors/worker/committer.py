@@ -40,6 +40,8 @@ def unfollowable(error: Exception) -> Unreadable:
 class Owner:
     """What a committer reports to. This class itself serves one whose lease is over."""
 
+    __slots__ = ()
+
     def wake(self) -> None:
         """There is something new."""
 

@@ -42,6 +42,12 @@ ON_TRIAL = "its turn among the runs of a worker that died, one of which may have
 class Dispatcher:
     """Gives an actor's mail its turns, one `Execution` at a time."""
 
+    __slots__ = (
+        "_activation", "_closing", "_cost", "_earlier", "_fed", "_leaving", "_phase", "_records",
+        "_takes", "_trial", "_version", "active_at", "attempts", "committer", "execution",
+        "has_run", "is_task", "lease", "runs", "seat_asked", "state", "worker",
+    )  # fmt: skip
+
     def __init__(self, activation: Holder) -> None:
         self._activation = activation
         self.worker, self.lease = activation.worker, activation.lease

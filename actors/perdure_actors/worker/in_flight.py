@@ -27,6 +27,11 @@ class LiveStep(Protocol):
 class InFlight:
     """Counts an actor's steps: each is starting, running, waiting durably, or without a slot."""
 
+    __slots__ = (
+        "holding", "lingering", "live", "nested", "running", "starting", "waits", "wakers",
+        "without_slot",
+    )  # fmt: skip
+
     def __init__(self) -> None:
         self.starting = self.running = 0
         #: Of those running, the threads that their handler no longer waits for.

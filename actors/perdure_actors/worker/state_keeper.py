@@ -18,6 +18,8 @@ from perdure_streams.protocol.ids import split_address
 class StateKeeper:
     """Has one activation's live state. Call it only while no run has its turn."""
 
+    __slots__ = ("_committer", "_is_task", "_worker", "compact", "live", "trimming")
+
     def __init__(self, worker: Host, committer: Committer, is_task: bool) -> None:
         self._worker, self._committer, self._is_task = worker, committer, is_task
         self.live: LiveState | None = None
