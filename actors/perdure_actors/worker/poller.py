@@ -15,7 +15,7 @@ from perdure_streams.store.store import Notification
 
 # Notifications prompt polls. These are for the notifications that are missed.
 POLL_SECONDS = 1.0
-CLAIM_MOST, SERVICE_ROOM = 256, 32
+CLAIM_MOST, SERVICE_ROOM = 128, 32
 
 
 class Poller:
@@ -27,8 +27,9 @@ class Poller:
         #: of the first queue that may.
         self._ready = dict.fromkeys(range(worker.store.partitions), 0)
         self._due: set[int] = set()
-        #: For each poll in flight, the actors that notifications spoke of before its answer came.
-        self._polling: dict[int, set[str] | None] = {}
+        #: For each poll in flight, in order: the actors that notifications spoke of before its
+        #: answer came. None stands for all.
+        self._polling: dict[int, list[set[str | None]]] = {}
         self._timers: dict[int, tuple[int, asyncio.TimerHandle]] = {}
         self._scheduled = False
         self.backlogs = Backlogs()
@@ -69,12 +70,8 @@ class Poller:
 
     def missed(self, partition: int, address: str | None) -> None:
         """A notification came for an actor that is not here, or any may have been lost."""
-        if partition in self._polling:
-            addresses = self._polling[partition]
-            if address is None:
-                self._polling[partition] = None
-            elif addresses is not None:
-                addresses.add(address)
+        for addresses in self._polling.get(partition, ()):
+            addresses.add(address)
 
     def consider(self) -> None:
         if not self._scheduled and (self._ready or self._due or self._may_borrow):
@@ -100,7 +97,7 @@ class Poller:
         """
         partition, slots = committer.batcher.partition, self._worker.slots
         room = min(committer.commit.children + 1, slots.room, CLAIM_MOST)
-        if room and not (self._ready or partition in self._polling or self._worker.draining):
+        if room and not (self._ready or self._worker.draining):
             self._start(partition, room, len(self.queues), room)
 
     def _hear_lease(self, partition: int, notification: Notification) -> None:
@@ -230,7 +227,7 @@ class Poller:
         self, partition: int, room: int, depth: int, reserved: int, owed: str | None = None
     ) -> None:
         self._due.discard(partition)
-        self._polling[partition] = set()
+        self._polling.setdefault(partition, []).append(set())
         self._worker.slots.free -= reserved
         self._worker.store.spawn(self._poll, partition, room, depth, reserved, owed)
 
@@ -251,14 +248,16 @@ class Poller:
         except PerdureError as error:
             worker.complain(f"Cannot look for work: {error}")
             polled = fleet.Polled([])
-        missed = self._polling.pop(partition)
+        missed = self._polling[partition].pop(0)
+        if not self._polling[partition]:
+            del self._polling[partition]
         worker.slots.free += reserved
         if polled.handed is not None and offer == self.handoffs.numbers[partition]:
             self.handoffs.close(partition)
             for lease in polled.handed:
                 worker.activate(partition, lease, asked, True).keep_if_admitted()
         for lease in polled.leases:
-            worker.activate(partition, lease, asked, missed is None or lease.address in missed)
+            worker.activate(partition, lease, asked, None in missed or lease.address in missed)
         if lenders and polled.leases:
             self._permits.add(partition)
         is_whole = polled.queue or depth == len(self.queues)

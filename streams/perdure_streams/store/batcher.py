@@ -36,7 +36,7 @@ from perdure_streams.store.servers.topology import Topology
 
 log = logging.getLogger("perdure")
 
-BATCH_OPERATIONS = 512
+BATCH_OPERATIONS, BATCH_WORDS = 512, 8192
 # While the server works on one half of a busy process's operations, the process works on the other.
 HALVED_FROM = 16
 # A pass of the event loop each for the replies, the handlers that they wake, and their steps.
@@ -251,7 +251,7 @@ class Batcher:
             size += added
             flying.append(operation)
             ends.append(len(words))
-            if len(ends) == most or size > BATCH_BYTES or ends[-1] > MOST_WORDS // 2:
+            if len(ends) == most or size > BATCH_BYTES or ends[-1] > BATCH_WORDS:
                 break
         self._flying, self._queue = flying, self._queue[taken:]
         self._ends, self._size = ends, size
