@@ -20,6 +20,7 @@ from dataclasses import replace
 from typing import Any
 
 from perdure_actors.arguments.transcript import Transcript
+from perdure_actors.model.empties import EMPTY_LIST, EMPTY_SET
 from perdure_actors.replay.journal import Journal, outlasts
 from perdure_actors.state.patches import apply_patch
 from perdure_streams.codec.flatten import clone
@@ -62,14 +63,14 @@ class ActorLog:
         self._mail_bytes = 0
         #: The last mail to have left the mailbox, and later mail that must be passed over.
         self.taken = self._last_turn = 0
-        self.ended: set[int] = set()
+        self.ended: set[int] = EMPTY_SET
         self.records: dict[str, list[Entry]] = {}
-        self.cancels: list[kinds.Cancel] = []
+        self.cancels: list[kinds.Cancel] = EMPTY_LIST
         #: Whether a run that the owner had taken was ended from outside.
         self.overtaken = False
         #: The last entry with which a finished run changed the state.
         self.changed_at = 0
-        self._streamed: set[str] = set()
+        self._streamed: set[str] = EMPTY_SET
         self._transcript: Transcript | None = None
         self._state: dict[str, Any] = {}
         self._version = 0
@@ -214,9 +215,9 @@ class ActorLog:
         elif type(entry) not in _NOT_RECORDS:
             self.records.setdefault(entry.run, []).append(entry)
             if isinstance(entry, kinds.Cancel):
-                self.cancels.append(entry)
+                self.cancels += [entry]
             elif isinstance(entry, kinds.Chunk):
-                self._streamed.add(entry.key)
+                self._streamed |= {entry.key}
 
     def _end(self, end: kinds.End) -> None:
         records, mail = self.records.pop(end.run, ()), end.mail
@@ -237,7 +238,7 @@ class ActorLog:
 
     def _pass_mail(self, mail: int) -> None:
         if mail > self.taken:
-            self.ended.add(mail)
+            self.ended |= {mail}
             self.next_mail()
 
     def _apply(self, patch: Patch) -> None:

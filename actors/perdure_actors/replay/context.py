@@ -42,9 +42,10 @@ class Continued(BaseException):
 class RunContext:
     """Has signals, events, time and state itself, and passes steps and commands on."""
 
+    # Adapters keep what they know of a run under a weak reference to this.
     __slots__ = (
-        "_kept", "commits", "definition", "inbox", "info", "live_state", "registry", "replay",
-        "scope", "vault",
+        "__weakref__", "_kept", "commits", "definition", "inbox", "info", "live_state", "registry",
+        "replay", "scope", "vault",
     )  # fmt: skip
 
     in_handler = True
@@ -108,7 +109,8 @@ class RunContext:
         reseed_sequences(self.replay.loop)
 
     def set_for_handler(self, variable: ContextVar[Any], value: Any) -> None:
-        self.scope.for_steps.setdefault(variable, variable.get())
+        if variable not in self.scope.for_steps:
+            self.scope.for_steps |= {variable: variable.get()}
         variable.set(value)
 
     def step(self, step: Step[..., Any], args: Any, kwargs: Any) -> Coroutine[Any, Any, Any]:
@@ -136,7 +138,7 @@ class RunContext:
         replay = self.replay
         # The record shows `patched` that the run has come this far.
         call = replay.mark("w" + self._short(name), name, "wait")
-        replay.waits[call.key] = signal_wait(name)
+        replay.waits |= {call.key: signal_wait(name)}
         try:
             signal = await replay.next_signal(name)
         except asyncio.CancelledError:
@@ -152,7 +154,8 @@ class RunContext:
         number = self._kept["drains " + name] = self._kept.get("drains " + name, 0) + 1
         # It sees further if the handler once ended on it while more signals had come.
         limit = max(replay.horizon, replay.journal.drains.get((name, number), 0))
-        replay.drained[name], self.replay.unsettled = (number, limit), True
+        replay.drained |= {name: (number, limit)}
+        replay.unsettled = True
         while signals and signals[0].seq <= limit:
             values.append(self._signal_value(signals.popleft(), codec))
         return values
@@ -284,7 +287,7 @@ class RunContext:
         return record.seq if record else None
 
     async def caught_up(self) -> None:
-        self.replay.catching_up.append(waiter := self.replay.loop.create_future())
+        self.replay.catching_up += [waiter := self.replay.loop.create_future()]
         await waiter
 
     async def left_out(self, step: str, identity: Any, problem: str) -> str | None:

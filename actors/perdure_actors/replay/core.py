@@ -31,6 +31,7 @@ from perdure_actors.durations import milliseconds
 from perdure_actors.model import waiting
 from perdure_actors.model.context import current
 from perdure_actors.model.definitions import Registry
+from perdure_actors.model.empties import EMPTY_DICT, EMPTY_LIST, EMPTY_SET
 from perdure_actors.replay.call import Call, Stop
 from perdure_actors.replay.divergence import divergence
 from perdure_actors.replay.journal import SIDE, STOP, Journal
@@ -114,39 +115,39 @@ class Replay:
         #: Steps and commits under way, and everything else that the handler waits for.
         self.working = 0
         #: The waits for cancelled steps that have yet to stop.
-        self.stopping: set[Stop] = set()
+        self.stopping: set[Stop] = EMPTY_SET
         #: Whether the run has passed its own timeout, and is cleaning up.
         self.timed_out: Callable[[], bool] = bool
-        self.waits: dict[str, str] = {}
+        self.waits: dict[str, str] = EMPTY_DICT
         # The commands for the worker. Everything else is written into a commit.
         self.to_start: list[Call] = []
-        self.to_stop: list[Call] = []
-        self.side_outcomes: list[Entry] = []
+        self.to_stop: list[Call] = EMPTY_LIST
+        self.side_outcomes: list[Entry] = EMPTY_LIST
         #: Steps that are over for the handler and still run in a thread. The worker keeps this.
-        self.lingering: set[Call] = set()
+        self.lingering: set[Call] = EMPTY_SET
         #: The calls whose holds, such as of a lock, have not been given up.
-        self.holds: set[Call] = set()
+        self.holds: set[Call] = EMPTY_SET
         #: By name: the last drain of signals since the handler woke, and how far it saw.
-        self.drained: dict[str, tuple[int, int]] = {}
+        self.drained: dict[str, tuple[int, int]] = EMPTY_DICT
         self._vault = vault
         self._known = known or journal.last_own
         self.replaying = journal.start is not None
         self._calls: dict[str, Call] = {}
         self._counts: dict[str, int] = {}
         self._held: deque[Call] = deque()
-        self._held_back: list[Call] = []
-        self._timers: dict[int, dict[int, Timer]] = {}  # those armed, by millisecond and id
+        self._held_back: list[Call] = EMPTY_LIST
+        self._timers: dict[int, dict[int, Timer]] = EMPTY_DICT  # those armed, by millisecond and id
         self._refused = 0
-        self._after: list[Callable[[Commit], object]] = []
+        self._after: list[Callable[[Commit], object]] = EMPTY_LIST
         #: Resolved, one at a time, when nothing is claimable.
-        self.catching_up: deque[asyncio.Future[None]] = deque()
-        self._waiters: dict[str, deque[asyncio.Future[Entry]]] = {}
+        self.catching_up: list[asyncio.Future[None]] = EMPTY_LIST
+        self._waiters: dict[str, deque[asyncio.Future[Entry]]] = EMPTY_DICT
         self._queue: list[int] = []
         self._claimable: dict[int, Entry] = {}
         #: None for a run that has no records yet.
         has_records = journal.outcomes or journal.issued or journal.earlier
         self.matcher = Matcher(journal, registry, vault) if has_records else None
-        self.unclaimed = self.matcher.unclaimed if self.matcher else {}
+        self.unclaimed = self.matcher.unclaimed if self.matcher else EMPTY_DICT
         for interrupt in (*journal.interrupts, *journal.branches):
             self._offer(interrupt)
 
@@ -165,7 +166,7 @@ class Replay:
         elif kind is kinds.Cancel:
             self._offer(entry)
         elif kind in (kinds.Reply, kinds.Fired) and SIDE in entry.key:
-            self.side_outcomes.append(entry)
+            self.side_outcomes += [entry]
 
     @property
     def has_news(self) -> bool:
@@ -185,7 +186,7 @@ class Replay:
                 if self._deliver(self._claimable.pop(heappop(self._queue))):
                     loop.run_until_idle()
             elif self.catching_up:
-                if not (waiter := self.catching_up.popleft()).done():
+                if not (waiter := self.catching_up.pop(0)).done():
                     waiter.set_result(None)
                     loop.run_until_idle()
             elif not (self.unclaimed and self._reconcile(commit)):
@@ -353,7 +354,7 @@ class Replay:
         if self.unclaimed and self.matcher:
             self.matcher.claim(name, key)
         if key in journal.spare:
-            self._after.append(partial(self._note_claim, key, name))
+            self._after += [partial(self._note_claim, key, name)]
         return call
 
     def _note_claim(self, key: str, name: str, commit: Commit) -> None:
@@ -401,10 +402,10 @@ class Replay:
             call.cancelled, call.settled_at = True, len(self._calls)
             stop: Any = self.call(STOP + call.key, kind=Stop)
             stop.target, stop.message = call, message
-            self.stopping.add(stop)
+            self.stopping |= {stop}
             call.stop, stop.waiter, call.waiter = stop, call.waiter, None
         else:
-            self.to_stop.append(call)  # as in asyncio, a second cancel interrupts the unwinding
+            self.to_stop += [call]  # as in asyncio, a second cancel interrupts the unwinding
             if self.cancelled:  # which no cancel scope may take for its own
                 call.stop.message = None
 
@@ -427,9 +428,9 @@ class Replay:
         if call.key in self.journal.outcomes:
             return
         if call.step is not None:
-            self.to_stop.append(call)
+            self.to_stop += [call]
         elif undo is not None:
-            self._after.append(undo)
+            self._after += [undo]
 
     def gave_up(self, wait: Call) -> None:
         """Tell readers that a wait for a signal is over. Replay makes no use of this record."""
@@ -439,13 +440,13 @@ class Replay:
             def write(commit: Commit) -> None:
                 commit.append(mark)
 
-            self._after.append(write)
+            self._after += [write]
 
     def _start_waiting(self, call: Call, what: str | None) -> None:
         if what is None:
             self.working += 1
         else:
-            self.waits[call.key] = what
+            self.waits |= {call.key: what}
 
     def _stop_waiting(self, call: Call) -> None:
         if call.waiter is not None and self.waits.pop(call.key, None) is None:
@@ -453,7 +454,9 @@ class Replay:
 
     def next_signal(self, name: str) -> asyncio.Future[Entry]:
         future: asyncio.Future[Entry] = asyncio.Future(loop=self.loop)
-        waiters = self._waiters.setdefault(name, deque())
+        if name not in self._waiters:
+            self._waiters |= {name: deque()}
+        waiters = self._waiters[name]
         while waiters and waiters[0].done():
             waiters.popleft()
         waiters.append(future)
@@ -490,7 +493,9 @@ class Replay:
         self._start_waiting(call, call.label)
         timer.millisecond = round(timer.when() * 1000)
         if self.rules.fires_timers_together:
-            self._timers.setdefault(timer.millisecond, {})[id(timer)] = timer
+            if timer.millisecond not in self._timers:
+                self._timers |= {timer.millisecond: {}}
+            self._timers[timer.millisecond][id(timer)] = timer
 
     def _fire(self, due: Timer) -> None:
         for timer in sorted(self._timers.pop(due.millisecond, {0: due}).values(), key=Timer.when):
@@ -530,16 +535,16 @@ class Replay:
             if call.adopted:
                 continue
             if (self.lingering or self.stopping) and not everything and self._overtakes(call):
-                self._held_back.append(call)
+                self._held_back += [call]
             elif call.write is not None:
                 call.write(commit)
                 call.write = None
             elif type(call) is Stop:
-                self.to_stop.append(call.target)
+                self.to_stop += [call.target]
             elif call.step is not None and not call.cancelled:
                 self.to_start.append(call)
         if self._after and not held:
-            after, self._after = self._after, []
+            after, self._after = self._after, EMPTY_LIST
             for effect in after:
                 effect(commit)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from perdure_actors.model.empties import EMPTY_DICT, EMPTY_LIST, EMPTY_SET
 from perdure_actors.replay import rules
 from perdure_actors.replay.rewinds import Borrowed, Heritage, Rewind, Twin
 from perdure_streams.protocol import entries as kinds
@@ -83,32 +84,32 @@ class Journal:
         self.start: kinds.Start | None = None
         self.last_start = 0  # a resumed run starts again, on the clock of its first start
         self.outcomes: dict[str, Entry] = {}
-        self.issued: dict[str, Entry] = {}
-        self.retries: dict[str, kinds.Retry] = {}
+        self.issued: dict[str, Entry] = EMPTY_DICT
+        self.retries: dict[str, kinds.Retry] = EMPTY_DICT
         #: By the key of a step's call: the keys of what its attempts have asked limits for.
-        self.side_holds: dict[str, list[str]] = {}
-        self.signals: dict[str, deque[Entry]] = {}
+        self.side_holds: dict[str, list[str]] = EMPTY_DICT
+        self.signals: dict[str, deque[Entry]] = EMPTY_DICT
         #: Cancels and resumes: claimable at their position, with no call.
-        self.interrupts: list[Entry] = []
-        self.usage: list[kinds.Usage] = []
-        self.streamed: set[str] = set()
+        self.interrupts: list[Entry] = EMPTY_LIST
+        self.usage: list[kinds.Usage] = EMPTY_LIST
+        self.streamed: set[str] = EMPTY_SET
         #: The keys whose records a resume has dropped, so that their calls are made again.
-        self.voided: set[str] = set()
+        self.voided: set[str] = EMPTY_SET
         #: From attempts before a fresh start: the keys of the at-most-once calls, and of the
         #: steps and children, which are plainly not those calls in another form.
-        self.earlier: set[str] = set()
-        self.repeatable: set[str] = set()
+        self.earlier: set[str] = EMPTY_SET
+        self.repeatable: set[str] = EMPTY_SET
         #: The records with which those attempts started runs, by key. Once this attempt has
         #: begun, only those of the runs that it is to take over and not start anew.
-        self.children: dict[str, kinds.Ask] = {}
+        self.children: dict[str, kinds.Ask] = EMPTY_DICT
         #: By the key of a step's call or a child: the at-most-once steps that began in it.
-        self.once_steps: dict[str, list[str]] = {}
+        self.once_steps: dict[str, list[str]] = EMPTY_DICT
         #: Names the at-most-once steps that an ancestor's earlier attempt called outside this run.
         self.elsewhere: kinds.Elsewhere | None = None
         #: By a signal's name and the count of its drains: how far that drain sees.
-        self.drains: dict[tuple[str, int], int] = {}
+        self.drains: dict[tuple[str, int], int] = EMPTY_DICT
         #: The messages that it has taken from its actor's mailbox.
-        self.taken: list[Entry] = []
+        self.taken: list[Entry] = EMPTY_LIST
         #: What undoes the changes to the state that its last failure kept, until that is done.
         self.undo: kinds.Undo | None = None
         self.parked = False
@@ -121,25 +122,25 @@ class Journal:
         self._end: kinds.End | None = None
         #: The keys of an earlier attempt's effects that this one has yet to ask for, and may never.
         #: For those that it has asked for, the position at which it did.
-        self.spare: set[str] = set()
-        self.claimed: dict[str, int] = {}
+        self.spare: set[str] = EMPTY_SET
+        self.claimed: dict[str, int] = EMPTY_DICT
         self._undecided: Container[str] = ()
         #: In a fork, the keys of the records that came as `Spare` entries.
-        self.copies: set[str] = set()
+        self.copies: set[str] = EMPTY_SET
         #: What its idempotency keys derive from if they are another run's, and its children's.
         self.lineage = ""
         self.twins: dict[str, Twin] = {}
         #: For a child that a rewind has dropped, that rewind's number: the child gets a new id.
-        self.restarted: dict[str, int] = {}
+        self.restarted: dict[str, int] = EMPTY_DICT
         #: In a fork, the runs that its originals started, by id.
-        self.borrowed: dict[str, Borrowed] = {}
+        self.borrowed: dict[str, Borrowed] = EMPTY_DICT
         #: The points at which it was forked, and the last if its result has yet to stand in.
-        self.branches: list[kinds.Branch] = []
+        self.branches: list[kinds.Branch] = EMPTY_LIST
         self.stand_in: kinds.Branch | None = None
         #: The version of the app that it is pinned to. None if that is not settled yet.
         self.version: str | None = None
         #: For a key whose records have been given to another call, that call's key.
-        self.aliases: dict[str, str] = {}
+        self.aliases: dict[str, str] = EMPTY_DICT
         for entry in entries:
             self.add(entry)
 
@@ -153,13 +154,18 @@ class Journal:
             if self.stand_in is not None and type(entry) is kinds.Step and not entry.attempt:
                 self.stand_in = self.stand_in if entry.key in self.copies else None
         elif kind in _ISSUES:
-            self.issued[entry.key] = entry
+            self.issued |= {entry.key: entry}
             if isinstance(entry, kinds.Begun):
-                self.once_steps.setdefault(entry.key, []).append(entry.step or entry.name)
+                begun = self.once_steps.get(entry.key, ())
+                self.once_steps |= {entry.key: [*begun, entry.step or entry.name]}
             elif SIDE in entry.key:
-                self.side_holds.setdefault(entry.key.partition(SIDE)[0], []).append(entry.key)
+                if (call := entry.key.partition(SIDE)[0]) not in self.side_holds:
+                    self.side_holds |= {call: []}
+                self.side_holds[call].append(entry.key)
         elif kind is kinds.Signal:
-            self.signals.setdefault(entry.name, deque()).append(entry)
+            if entry.name not in self.signals:
+                self.signals |= {entry.name: deque()}
+            self.signals[entry.name].append(entry)
         elif type(entry) is kinds.Message or type(entry) is kinds.Delayed:
             self.message, self.birth = entry, entry.seq
             if entry.options:
@@ -183,26 +189,26 @@ class Journal:
             case kinds.Branch():
                 self._branch(entry)
             case kinds.Spare():
-                self.copies.add(entry.key)
+                self.copies |= {entry.key}
                 self.add(entry.record())
             case kinds.Claimed():
                 self._claim(entry.key, entry.key, entry.seq)
             case kinds.Drained():
-                self.drains[entry.name, entry.number] = entry.seen
+                self.drains |= {(entry.name, entry.number): entry.seen}
             case kinds.Elsewhere():
                 self.elsewhere = entry
             case kinds.Taken():
-                self.taken.append(entry)
+                self.taken += [entry]
             case kinds.Undo():
                 self.undo = entry if entry.payload else None
             case kinds.Retry():
-                self.retries[entry.key] = entry
+                self.retries |= {entry.key: entry}
             case kinds.Cancel():
-                self.interrupts.append(entry)
+                self.interrupts += [entry]
             case kinds.Usage():
-                self.usage.append(entry)
+                self.usage += [entry]
             case kinds.Chunk():
-                self.streamed.add(entry.key)
+                self.streamed |= {entry.key}
             case kinds.Alias():
                 self.alias(entry.old_key, entry.key, entry.name)
                 if entry.old_key in self.spare:
@@ -225,8 +231,8 @@ class Journal:
     def keep_children(self, kept: dict[str, list[str]]) -> None:
         """`kept` names, for each, the at-most-once steps that have begun in it or under it."""
         self.children = {key: record for key, record in self.children.items() if key in kept}
-        self.earlier.update(key for key, once in kept.items() if once)
-        self.once_steps.update(kept)
+        self.earlier |= {key for key, once in kept.items() if once}
+        self.once_steps |= kept
 
     def effect_of(self, key: str) -> str | None:
         begun = self.issued.get(key)
@@ -247,7 +253,7 @@ class Journal:
 
     def _claim(self, old: str, new: str, position: int) -> None:
         self.spare.discard(old)
-        self.claimed[new] = position
+        self.claimed |= {new: position}
 
     def position(self, record: Entry) -> int:
         """Where a record comes in this attempt. One from an earlier attempt comes when claimed."""
@@ -255,9 +261,9 @@ class Journal:
 
     def alias(self, old: str, new: str, name: str) -> None:
         """Let the call with a new key have the records of an old one, and its answer to come."""
-        self.aliases[old] = new
+        self.aliases |= {old: new}
         if old in self.once_steps:
-            self.once_steps[new] = self.once_steps[old]
+            self.once_steps |= {new: self.once_steps[old]}
         for table in (self.outcomes, self.issued):
             if old in table:
                 record = table.pop(old)
@@ -307,7 +313,7 @@ class Journal:
             listed = [stop.key for stop in stops if stop.seq > cancel.seq]
         while self.interrupts and isinstance(self.interrupts[-1], kinds.Cancel):
             self.interrupts.pop()  # the last resume has dropped those before it
-        self.interrupts.append(entry)
+        self.interrupts += [entry]
         self._decide(entry)
         # What a person has chosen for the steps before a rewind is no word on the effects after it.
         self._undecided = set(self.spare) if entry.rewind else ()
@@ -332,7 +338,7 @@ class Journal:
         sent = {e.key for e in records if isinstance(e, kinds.Ask) and e.verb in (SIGNAL, ORDER)}
         effects = {key for key in sent if SIDE not in key} | once
         self.spare = (later & effects) | (once - self.outcomes.keys()) | rewind.kept.keys()
-        self.once_steps.update(rewind.kept)
+        self.once_steps |= rewind.kept
         self.earlier |= (self.spare & once) | {key for key in rewind.kept if rewind.kept[key]}
         self.restarted |= dict.fromkeys(rewind.twins, entry.seq)
         self.twins = self.twins | rewind.twins
@@ -349,19 +355,19 @@ class Journal:
             self.elsewhere = kinds.Elsewhere(entry.run, "", " ".join(names), b"", entry.seq)
 
     def _branch(self, entry: kinds.Branch) -> None:
-        self.branches.append(entry)
+        self.branches += [entry]
         if entry.heritage is None:  # the run was itself a fork when it was forked
             return
         heritage = Heritage(**entry.heritage)
         self._decide(entry)
         self.spare, self.earlier = set(heritage.spare), set(heritage.earlier)
         self.voided, self.repeatable = set(heritage.voided), set(heritage.repeatable)
-        self.once_steps.update(heritage.earlier)
+        self.once_steps |= heritage.earlier
         self.lineage, self.twins = heritage.twin
         self.borrowed = {run: Borrowed(*about) for run, about in heritage.borrowed.items()}
         self._note_elsewhere(entry, heritage.elsewhere.split())
         for seq, time in heritage.resumes:
-            self.interrupts.append(kinds.Resume(entry.run, "", "", b"", seq, time))
+            self.interrupts += [kinds.Resume(entry.run, "", "", b"", seq, time)]
         self.stand_in, self.last_start = entry if entry.payload else None, 0
 
     def _is_inherited_call(self, key: str) -> bool:
@@ -384,16 +390,16 @@ class Journal:
             borrowed = self.borrowed.get(ask.subject)
             is_kept = borrowed and borrowed.is_kept and (ask.verb == TELL or key in self.outcomes)
             if is_kept and ask.verb in (*STARTING, WATCH):
-                self.spare.add(key)
+                self.spare |= {key}
             if ask.name and ask.verb in STARTING:
-                self.repeatable.add(key)
+                self.repeatable |= {key}
                 if borrowed is None:
-                    self.children[key] = ask
+                    self.children |= {key: ask}
                 elif not is_kept:
                     elsewhere += borrowed.once
                 elif borrowed.once:
-                    self.earlier.add(key)
-                    self.once_steps[key] = borrowed.once
+                    self.earlier |= {key}
+                    self.once_steps |= {key: borrowed.once}
         self._note_elsewhere(entry, elsewhere)
         self._drop((self.outcomes.keys() | self.issued.keys()) - self.spare)
 
@@ -457,7 +463,7 @@ class Journal:
 
     def _drop_signals(self, numbers: set[int]) -> None:
         for name, queue in self.signals.items():
-            self.signals[name] = deque(e for e in queue if e.seq not in numbers)
+            self.signals |= {name: deque(e for e in queue if e.seq not in numbers)}
 
     @property
     def options(self) -> dict[str, Any]:

@@ -334,7 +334,7 @@ class Messenger:
             commit.run_finalizer(me, call.key, False)
             replay.holds.discard(call)
 
-        replay.holds.add(call)
+        replay.holds |= {call}
         try:
             yield self.vault.open((await self._answer(call, me, what)).payload)
         finally:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from perdure_actors.errors import NonRetryable, exception_chain
+from perdure_actors.model.empties import EMPTY_DICT
 from perdure_actors.replay.call import Call
 from perdure_actors.replay.journal import CALL, SIGNAL, WATCH, Journal
 from perdure_streams.protocol import entries as kinds
@@ -16,23 +17,25 @@ class Unwinding:
 
     def __init__(self) -> None:
         # By the id of an exception: itself, how many calls preceded it, and its record's key.
-        self._blame: dict[int, tuple[BaseException, int, str | None]] = {}
+        self._blame: dict[int, tuple[BaseException, int, str | None]] = EMPTY_DICT
         self._cancelled_at: int | None = None
         self._last_timer: Call | None = None
-        self._timer_before: dict[int, Call | None] = {}
+        self._timer_before: dict[int, Call | None] = EMPTY_DICT
 
     def called(self, call: Call, error: BaseException) -> None:
         """The call was made while this exception was being handled."""
         call.handling = True
-        self._blame.setdefault(id(error), (error, call.index, None))
-        self._timer_before.setdefault(id(error), self._last_timer)
+        if id(error) not in self._blame:
+            self._blame |= {id(error): (error, call.index, None)}
+        if id(error) not in self._timer_before:
+            self._timer_before |= {id(error): self._last_timer}
 
     def fired(self, timer: Call) -> None:
         self._last_timer = timer
 
     def raising(self, error: BaseException, key: str, position: int) -> BaseException:
         """This exception stands for the record with this key."""
-        self._blame[id(error)] = (error, position, key)
+        self._blame |= {id(error): (error, position, key)}
         return error
 
     def cancelled(self, position: int) -> None:

@@ -8,6 +8,7 @@ from perdure_actors.arguments.capture import LastList
 from perdure_actors.arguments.list_cache import ListCache
 from perdure_actors.arguments.signature import Signature
 from perdure_actors.model.definitions import Definition, Registry
+from perdure_actors.model.empties import EMPTY_DICT
 from perdure_actors.model.hooks import RunInfo
 from perdure_actors.model.origins import variant_of
 from perdure_actors.replay.call import Call
@@ -42,7 +43,7 @@ class Scope:
         self.info, self.replay = info, replay
         self._incarnation = incarnation
         #: The values that steps get in place of those that the handler has set.
-        self.for_steps: dict[ContextVar[Any], Any] = {}
+        self.for_steps: dict[ContextVar[Any], Any] = EMPTY_DICT
         self.list_cache = live_state.list_cache if live_state else ListCache()
         self.last_lists: dict[str, LastList] = live_state.last_lists if live_state else {}
         if self.list_cache:

@@ -187,13 +187,13 @@ class StepRunner(StepInfo):
             self._lingering = True
             self._attempts.lingering += 1
             if self.started:
-                replay.lingering.add(self.call)
+                replay.lingering |= {self.call}
 
     def _start(self, first: bool) -> asyncio.Task[None]:
         """Each attempt has a task of its own, and so sees no variable that an earlier one set."""
         self._entered = False
         self._requests: list[dict[str, Any]] = []
-        task = start_task(self.drive(first), self._variables.copy())
+        task = start_task(self.drive(first), self._variables.copy(), self.worker.loop)
         self.worker.steps.add(task)
         return task
 
@@ -335,7 +335,7 @@ class StepRunner(StepInfo):
         activation, worker = self._activation, self.worker
         committer = activation.committer
         if worker.draining or not activation.slot.held:
-            return self._link.step_aside(self._attempts.without_slot.append)
+            return self._link.step_aside(self._attempts.await_slot)
         if committer.answered_to < activation.barrier:
             return committer.durable(activation.barrier)
         if committer.batcher.memory_full:

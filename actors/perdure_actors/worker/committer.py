@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from operator import attrgetter
 from typing import Any
 
+from perdure_actors.model.empties import EMPTY_DICT, EMPTY_LIST
 from perdure_actors.replay.actor_log import ActorLog
 from perdure_streams.errors import (
     HistoryUnavailable,
@@ -124,14 +125,14 @@ class Committer:
         self.closing = False
         self._top = 0
         #: Committed entries that wait for earlier ones, by number.
-        self._ahead: dict[int, Entry] = {}
+        self._ahead: dict[int, Entry] = EMPTY_DICT
         self._flying: Commit | None = None
         self._queued = self._refilling = self._doubt = self._started = self._bulk = False
         #: Whether it is reading entries that have large values.
         self._fetching = False
         self._final: Commit | None = None
         self._final_seen = 0
-        self._waiters: list[asyncio.Future[None]] = []
+        self._waiters: list[asyncio.Future[None]] = EMPTY_LIST
 
     def start(self, loaded: list[Any]) -> None:
         if not loaded:
@@ -271,7 +272,7 @@ class Committer:
             if self.over:
                 raise asyncio.CancelledError("the lease is over")
             self.check()
-            self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+            self._waiters += [waiter := asyncio.get_running_loop().create_future()]
             await waiter
 
     def release(self, queue: str = "", again: bool = False, forget: bool = False) -> None:
@@ -297,12 +298,11 @@ class Committer:
 
     def _take_in_order(self, entries: list[Entry], top: int) -> None:
         """Notifications and replies overtake each other. What is still missing is asked for."""
-        ahead, seen = self._ahead, self.actor_log.seen
-        if ahead or (entries and entries[0].seq != seen + 1):
-            for early in entries:
-                ahead[early.seq] = early
+        seen = self.actor_log.seen
+        if self._ahead or (entries and entries[0].seq != seen + 1):
+            self._ahead |= {early.seq: early for early in entries}
             entries = []
-            while (entry := ahead.pop(seen + len(entries) + 1, None)) is not None:
+            while (entry := self._ahead.pop(seen + len(entries) + 1, None)) is not None:
                 entries.append(entry)
         if entries or self._flying is None:
             self._ingest(seen + len(entries), top, entries)

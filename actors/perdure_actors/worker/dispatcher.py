@@ -436,7 +436,7 @@ class Dispatcher:
             mail, records = cancel.mail, actor_log.records.get(cancel.run, ())
             begun = actor_log.has_begun(cancel.run)
             if mail > actor_log.taken and mail not in actor_log.ended and not begun and records:
-                actor_log.ended.add(mail)
+                actor_log.ended |= {mail}
                 self._end_unrun(cancel.run, mail, cancel.name or "all")
 
     def _end_unrun(self, run: str, mail: int, how: str) -> None:

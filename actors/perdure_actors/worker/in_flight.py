@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from perdure_actors.api.steps import Step
+from perdure_actors.model.empties import EMPTY_DICT, EMPTY_LIST
 from perdure_actors.replay.call import Call
 from perdure_streams.protocol.entries import Entry
 
@@ -39,11 +40,11 @@ class InFlight:
         #: Permits that a thread or a nested step has, which the run's end would take from it.
         self.holding = 0
         #: By key, the answers that steps nested in others wait for. They keep their slot.
-        self.nested: dict[str, Future[Entry | None]] = {}
+        self.nested: dict[str, Future[Entry | None]] = EMPTY_DICT
         #: What those that wait durably wait for, by key. They need no slot and can be unloaded.
-        self.waits: dict[str, str] = {}
-        self.wakers: dict[str, asyncio.Future[Entry]] = {}
-        self.without_slot: list[asyncio.Future[None]] = []
+        self.waits: dict[str, str] = EMPTY_DICT
+        self.wakers: dict[str, asyncio.Future[Entry]] = EMPTY_DICT
+        self.without_slot: list[asyncio.Future[None]] = EMPTY_LIST
         self.live: dict[str, LiveStep] = {}
 
     @property
@@ -71,6 +72,9 @@ class InFlight:
         while self.nested:
             self.nested.popitem()[1].set_result(None)
 
+    def await_outcome(self, key: str, waker: asyncio.Future[Entry]) -> None:
+        self.wakers |= {key: waker}
+
     def wake_waiting(self, outcomes: list[Entry]) -> None:
         for entry in outcomes:
             waker = self.wakers.get(entry.key)
@@ -81,6 +85,9 @@ class InFlight:
             elif (answer := self.nested.pop(entry.key, None)) is not None:
                 answer.set_result(entry)
         outcomes.clear()
+
+    def await_slot(self, waiter: asyncio.Future[None]) -> None:
+        self.without_slot += [waiter]
 
     def admitted(self) -> None:
         waiters, self.without_slot = self.without_slot, []

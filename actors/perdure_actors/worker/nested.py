@@ -79,7 +79,7 @@ class NestedAttempt:
             lend(1)
             answer.add_done_callback(lambda _: lend(-1))
             if self._activation.execution is self._execution:
-                attempts.nested[key] = answer
+                attempts.nested |= {key: answer}
                 outer.ask(key, request, release, args)
             else:
                 answer.set_result(None)

@@ -144,9 +144,9 @@ class StepLink:
         attempts = self._attempts
         if (outcome := self._execution.replay.journal.outcomes.get(key)) is not None:
             return outcome
-        attempts.waits[key] = what
+        attempts.waits |= {key: what}
         try:
-            entry: Entry = await self.step_aside(partial(attempts.wakers.__setitem__, key))
+            entry: Entry = await self.step_aside(partial(attempts.await_outcome, key))
             return entry
         finally:
             attempts.waits.pop(key, None)
