@@ -153,7 +153,7 @@ class Batcher:
         self.memory_full = False
         self.replicas = 0
         self.has_been_cut = False
-        self._store = store
+        self._store, self._loop = store, asyncio.get_running_loop()
         self._command = BATCH.command(self.prefix)
         self._queue: list[Operation] = []
         self._flying: list[Operation] = []
@@ -183,11 +183,11 @@ class Batcher:
                 wakeup.set_result(None)
 
     async def run(self) -> None:
-        loop, expected = asyncio.get_running_loop(), 0
+        expected = 0
         try:
             while True:
                 if not self._queue:
-                    self._wakeup = loop.create_future()
+                    self._wakeup = self._loop.create_future()
                     await self._wakeup
                     expected = 0
                 elif len(self._queue) < HALVED_FROM:
@@ -212,7 +212,7 @@ class Batcher:
         """Call this when `run` has been cancelled. The next operation has it started again."""
         self._fail(Unavailable("perdure's tasks were cancelled before the call was made."), True)
         self._flying = []
-        self._wakeup = asyncio.get_running_loop().create_future()
+        self._wakeup = self._loop.create_future()
         self._wakeup.add_done_callback(lambda _: restart())
 
     async def _start_over(self, error: Exception) -> None:
@@ -280,7 +280,7 @@ class Batcher:
         store, app_id = self._store, self._store.app_id
         asked, started = clock.uptime(), clock.monotonic()
         faults, failing_since, large = 0, 0.0, False
-        error: BaseException = redis.ConnectionError()
+        error: BaseException | None = None  # a call is voided only after a fault
         while True:
             # A large call alternates with a small one, which tells whether the server is there.
             voiding = large and faults % 2 == 0
@@ -331,7 +331,7 @@ class Batcher:
             store.on_call(len(replies), finished - started)
         # If the next call is ready it leaves first, so that the server works while these are read.
         answers = zip(self._flying[:count], replies, strict=True)
-        asyncio.get_running_loop().call_soon(self._hand_out, list(answers), now, asked)
+        self._loop.call_soon(self._hand_out, list(answers), now, asked)
 
     def _hand_out(self, answers: list[tuple[Operation, Any]], now: int, asked: float) -> None:
         self.time, self.confirmed = now, asked
