@@ -39,12 +39,13 @@ class ScheduleInfo:
     #: The latest tick that started a run, and that run's id.
     last_tick: datetime | None
     last_run: str | None
-    #: The ids of the few runs before that one, newest first.
-    earlier_runs: tuple[str, ...]
-    project: str | None
+    # A step may have stored one of these in format 1, which had none of the following.
+    project: str | None = None
     #: Whether it is declared in code, as opposed to made at run time.
-    declared: bool
-    paused: bool
+    declared: bool = True
+    paused: bool = False
+    #: The ids of the few runs before the last, newest first.
+    earlier_runs: tuple[str, ...] = ()
 
 
 class Launcher(Protocol):
