@@ -337,13 +337,11 @@ class Batcher:
         self.time, self.confirmed = now, asked
         for operation, result in answers:
             try:
-                if type(result) is bytes and result[:1] == _FAULT:
-                    operation.failed(_script_fault(result))
-                else:
-                    operation.answered(result)
-            except Exception as error:
-                log.exception("Could not act on the server's reply.")
-                operation.failed(Unreadable(f"The server's reply was not understood: {error!r}."))
+                _tell(operation, result)
+            except Exception:
+                # The other operations still get their replies, and this one's owner starts over.
+                log.exception("Could not report that an operation has failed.")
+                self._loop.call_soon(self._store.distrust, self.partition)
 
     async def _exchange(self, words: list[Arg], app_id: str, mode: str) -> Any:
         store = self._store
@@ -428,6 +426,17 @@ class Batcher:
         if connection is not None:
             self.has_been_cut = True
             await connection.disconnect(nowait=True)
+
+
+def _tell(operation: Operation, result: Any) -> None:
+    try:
+        if type(result) is bytes and result[:1] == _FAULT:
+            operation.failed(_script_fault(result))
+        else:
+            operation.answered(result)
+    except Exception as error:
+        log.exception("Could not act on the server's reply.")
+        operation.failed(Unreadable(f"The server's reply was not understood: {error!r}."))
 
 
 async def _ask(connection: Connection, command: tuple[Arg, ...]) -> Any:

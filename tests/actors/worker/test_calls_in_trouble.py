@@ -359,3 +359,26 @@ async def test_a_large_commit_on_a_slow_link_holds_up_no_other(own_server, seal_
                 assert await job(10) == 10
             may_go_on.set()
             assert await outcome(large) == 2 * MIB
+
+
+async def test_an_operation_that_cannot_be_told_holds_up_no_other(app):
+    class Deaf:
+        patient = True
+
+        def write(self, into):
+            into += ("nothing", 0)
+            return 0
+
+        def answered(self, reply):
+            raise KeyError("answered")
+
+        def failed(self, error):
+            raise KeyError("failed")
+
+    async with app, asyncio.timeout(20):
+        store, distrusted = app.client.store, []
+        store.loss_callbacks.append(distrusted.append)
+        store.submit(0, Deaf())
+        assert await store.request(0, "nothing") == b""
+        await until(lambda: distrusted)
+    assert distrusted == [0]
