@@ -149,3 +149,18 @@ async def test_a_page_that_is_out_of_date_says_so_and_has_no_dead_buttons(app, p
     await expect(page.locator("#pulse")).to_be_hidden()
     await button(page, "Sign out").click()
     await expect(page.locator("#pulse")).to_have_text("Signed out")
+
+
+async def test_an_update_keeps_what_is_typed_into_a_form_that_has_a_field_named_id(app, page):
+    async def survives(label):
+        field = page.get_by_label(label)
+        await field.fill("half typed")
+        await update(page)
+        await expect(field).to_have_value("half typed")
+        await expect(field).to_be_focused()
+
+    await visit(page, "/runs", id="x")
+    await survives("Go to a run by id")
+    await page.evaluate("localStorage.pass = '1.expired'; refresh()")
+    await expect(page.locator("#pulse")).to_have_text("Signed out")
+    await survives("Token")

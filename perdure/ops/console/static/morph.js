@@ -4,6 +4,9 @@
 // The script or the person sets these, and the server never does.
 const OWN_ATTRIBUTES = new Set(["open", "tabindex", "aria-busy", "aria-disabled"]);
 
+// Not `node.id`, which for a form is its field of that name.
+const idOf = (node) => node.getAttribute?.("id") ?? "";
+
 // What a person has opened or typed is theirs, and an element with an id stays the same element.
 function morph(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
@@ -16,13 +19,13 @@ function morph(old, fresh) {
     if (OWN_ATTRIBUTES.has(name) || value === old.getAttribute(name)) continue;
     value === null ? old.removeAttribute(name) : old.setAttribute(name, value);
   }
-  const wanted = new Set([...fresh.children].map((child) => child.id));
+  const wanted = new Set([...fresh.children].map(idOf));
   const held = new Set();
   for (const child of [...old.children]) {
-    if (!child.id || wanted.has(child.id)) continue;
+    if (!idOf(child) || wanted.has(idOf(child))) continue;
     holdPlace(child) ? held.add(child) : child.remove();
   }
-  const known = new Map([...old.children].map((child) => [child.id, child]));
+  const known = new Map([...old.children].map((child) => [idOf(child), child]));
   let place = old.firstChild;
   const advance = (remove) => {
     const passed = place;
@@ -31,8 +34,8 @@ function morph(old, fresh) {
   };
   for (const child of [...fresh.childNodes]) {
     // Text that was beside a removed element would push the next one out of its place.
-    while (place && (held.has(place) || (child.id && known.has(child.id) && !place.id))) advance(true);
-    const match = child.id ? known.get(child.id) : !place?.id && place;
+    while (place && (held.has(place) || (idOf(child) && known.has(idOf(child)) && !idOf(place)))) advance(true);
+    const match = idOf(child) ? known.get(idOf(child)) : place && !idOf(place) && place;
     if (match && match.nodeName === child.nodeName) {
       if (match === place) advance(false);
       else old.insertBefore(match, place);
