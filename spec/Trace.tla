@@ -12,8 +12,11 @@ ASSUME \A t \in DOMAIN Traces : TLCSet(t, 0)
 
 Event == Traces[trace][matched + 1]
 
+\* In the model a reply brings all that is new. A real one may leave that to notifications that it
+\* overtakes, so the next commit may have seen less. That matters only to a release of an idle actor.
 Carries(c, e) ==
-    /\ c # None /\ c.lease = e.lease /\ c.seen = e.seen /\ c.release = e.release /\ c.phases = e.phases
+    /\ c # None /\ IF e.release = "idle" THEN c.seen = e.seen ELSE c.seen >= e.seen
+    /\ c.lease = e.lease /\ c.release = e.release /\ c.phases = e.phases
     /\ [i \in DOMAIN c.entries |-> c.entries[i].f] = e.entries
 
 \* A worker's own actions touch nothing shared, so they are put off until its next event needs
