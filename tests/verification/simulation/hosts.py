@@ -55,7 +55,7 @@ class Host:
         self.kill()
 
     def kill(self):
-        self.process.alive = False
+        self.process.kill()
         self.world.died(self.process)
         self.network.cut()
 

@@ -49,7 +49,7 @@ class _Task(asyncio.Task):
 class Process(asyncio.AbstractEventLoop):
     def __init__(self, scheduler, name):
         self.scheduler, self.name = scheduler, name
-        self.alive, self.frozen = True, False
+        self.alive, self.frozen, self._killed_at_work = True, False, False
         self._ready, self._listed = deque(), False
         # Kept, so that a killed process runs no `finally` block.
         self._tasks = []
@@ -67,6 +67,9 @@ class Process(asyncio.AbstractEventLoop):
                 events._set_running_loop(None)
         self._listed = False
         self._enlist()
+
+    def kill(self):
+        self.alive, self._killed_at_work = False, bool(self._ready)
 
     def thaw(self):
         self.frozen = False
@@ -114,7 +117,9 @@ class Process(asyncio.AbstractEventLoop):
         return task
 
     def failures(self):
-        """What its tasks raised, where nobody looked."""
+        """What its tasks raised, where nobody looked. One killed in mid-work was yet to look."""
+        if self._killed_at_work:
+            return []
         return [task.exception() for task in self._tasks if task._log_traceback]
 
     def call_exception_handler(self, context):
