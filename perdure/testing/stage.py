@@ -135,6 +135,9 @@ class Stage:
                 await asyncio.sleep(0)
             if commands != self.server.commands or worker.over.is_set():
                 continue
+            # A step that has ended in the last few passes has yet to reach the server.
+            if any(a.scheduled or a.committer.is_under_way for a in worker.activations.values()):
+                continue
             if not (self._replay and worker.unload_idle()):
                 return worker
 
