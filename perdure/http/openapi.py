@@ -34,6 +34,13 @@ class _Generator(GenerateJsonSchema):
         """One type with no JSON form must not take the whole document with it."""
         return {}
 
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        """Pydantic marks a secret as never returned, but a reply has its mask."""
+        made = super().generate_inner(schema)
+        if self.mode == "serialization":
+            made.pop("writeOnly", None)
+        return made
+
     def bytes_schema(self, schema: Any) -> JsonSchemaValue:
         """With no bounds, which are on the bytes and not on their text."""
         return {"type": "string", "format": "base64url"}

@@ -108,3 +108,9 @@ async def test_schemathesis_finds_no_server_error_and_no_reply_off_the_schema(sh
     print(output)
     assert child.returncode == 0
     assert await anext(app.runs(name="order"), None), "No request got as far as starting a run."
+
+
+async def test_a_secret_in_a_result_is_not_described_as_absent(shop):
+    async with shop.http("acme") as http:
+        schemas = (await http.get("/openapi.json")).json()["components"]["schemas"]
+    assert "writeOnly" not in schemas["Receipt"]["properties"]["card"]
