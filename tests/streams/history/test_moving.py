@@ -245,6 +245,7 @@ async def test_an_actor_that_is_never_quiet_still_sheds_its_past(app, monkeypatc
     Chat = chat_of(app)
     async with app.worker():
         first = await Chat.ref("a").say.send("x" * 20_000)
+        await first.result()  # or the next message may precede its end, which a load then needs
         for _ in range(5):
             await Chat.ref("a").say("more")
 
