@@ -98,8 +98,13 @@ async def test_a_backlog_is_handled_in_order_across_workers_and_is_not_loaded(ap
     async with app:
         runs = await asyncio.gather(*(book.write.send(str(n)) for n in range(3000)))
         await run.signal("fail", True)
-        loaded = await reading.load(app.client.store, app.address(cls, "a"))
-        assert loaded.page.through == loaded.page.top and len(loaded.page.entries) < 20
+        store, address = app.client.store, app.address(cls, "a")
+        loaded = await reading.load(store, address)
+        pages = [loaded.page]
+        if loaded.page.cold:  # what has moved to the history store is a page of its own
+            pages.append(await reading.scan(store, address, loaded.incarnation, pages[0].through))
+        assert pages[-1].through == pages[-1].top
+        assert sum(len(page.entries) for page in pages) < 20
         for n in (500, 1500, 2999):
             async with app.worker():
                 assert await runs[n].result() == n + 2
