@@ -26,7 +26,7 @@ from perdure import (
 )
 from perdure.ops.archive import export_app
 from tests.ops.scraping import Samples
-from tests.support.processes import phase, until
+from tests.support.processes import phase, status_when, until
 from tests.support.stored import noise
 
 
@@ -68,6 +68,7 @@ def chat(app, hasty):
         rest = [await Chat.ref("a").say.send(text) for text in texts]
         await first.signal("take")
         await phase(rest[-1], "waiting")
+        await status_when(first, lambda s: "answer" in (s.waiting_for or ""), "its wait to answer")
         return first, *rest
 
     return SimpleNamespace(cls=Chat, ref=Chat.ref("a"), outages=outages, taking=taking)

@@ -242,9 +242,11 @@ async def test_a_message_can_be_deleted_after_retention_has_removed_its_run(
     app, server, Inbox, hot
 ):
     app.hot, note = hot, Inbox.ref("a").note
-    async with app.worker():
+    async with app:  # or a load between them could take a snapshot, below which retention trims
         runs = [await call.send("private") for call in (note, note.options(id="given"))]
-        await note("public")
+        last = await note.send("public")
+    async with app.worker():
+        await last.result()
         if not hot:
             await all_moved(app)
         await sweep(app)
