@@ -7,6 +7,7 @@ import pytest
 
 from perdure import step, wait_signal
 from perdure_actors.worker import handoffs
+from perdure_actors.worker.activation import Activation
 from perdure_streams.store.operations.fleet import Lease, consumers
 from tests.actors.runs import outcome
 from tests.support.processes import phase, until
@@ -214,3 +215,40 @@ async def test_a_parents_worker_claims_its_children_without_being_told_of_them(a
         await parent()
     assert sorted(effects[-6:]) == [*"abcdef"]
     assert len(heard) <= 1  # a routine poll may have been in the way of one
+
+
+@pytest.mark.parametrize("ending", ["released", "declined", "evicted"])
+async def test_a_child_that_was_claimed_at_once_and_never_begun_is_queued_again(
+    app, job, effects, monkeypatch, ending
+):
+    @app.task
+    async def parent() -> None:
+        await wait_signal("go")
+        await job.options(id="child")("child")
+
+    async def listed(wanted):
+        return [run.id async for run in app.runs(name="job", phase=wanted)]
+
+    tick, child = Activation.tick, app.get_run("child")
+    with monkeypatch.context() as patch:
+        patch.setattr(Activation, "tick", lambda a: a.lease.address == "/child" or tick(a))
+        patch.setattr("perdure_actors.worker.poller.POLL_SECONDS", 600)
+        async with app.worker(grace=0.01) as worker:
+            await phase(run := await parent.spawn(), "waiting")
+            await until(lambda: worker.poller.idle and not worker.poller._ready)
+            await run.signal("go")
+            activation = await until(lambda: worker.activations.get("/child"))
+            assert (await child.status()).phase == "running"
+            assert (await listed("running"), await listed("queued")) == (["child"], [])
+            worker.draining = True
+            if ending == "declined":
+                activation.committer.commit.decline()
+            if ending != "evicted":
+                activation.release(again=True)
+                await phase(child, "queued")
+    async with app:
+        assert (await child.status()).phase == "queued"
+        assert (await listed("running"), await listed("queued")) == ([], ["child"])
+    async with app.worker():
+        await outcome(run)
+    assert effects == ["child"]

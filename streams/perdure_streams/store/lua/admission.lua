@@ -80,6 +80,13 @@ local function need_no_line(queue, arrivals)
   return not settings_of(line or '').concurrency and call('EXISTS', P .. KEY_PROJECTS_WAITING .. queue) == 0
 end
 
+-- A child task that is claimed in the call that made it is never stored as queued, which spares its
+-- record and the indexes a write. If its worker does not begin it, `queue_again` puts that right.
+local function start_at_once(actor)
+  local run = is_task(actor.address) and get_run(string.sub(actor.address, 2))
+  if run and not run.indexed and actor.top == 1 then run.phase = PHASE_RUNNING end
+end
+
 -- Returns how many of the queue's actors it has admitted, which is up to `room`. While no project
 -- has had to wait beside another, nothing is counted.
 local function admit(queue, room)
@@ -87,7 +94,10 @@ local function admit(queue, room)
   if ready and ready.counts[queue] and ready.arrivals[1] then
     local arrivals = ready.arrivals
     if #arrivals <= 2 * room and need_no_line(queue, arrivals) then
-      for i = 1, #arrivals, 2 do enter_stream(arrivals[i]) end
+      for i = 1, #arrivals, 2 do
+        if arrivals[i].rank % RANKS == RANK_CHILD then start_at_once(arrivals[i]) end
+        enter_stream(arrivals[i])
+      end
       ready.counts[queue], ready.arrivals = ready.counts[queue] - #arrivals / 2, {}
       return #arrivals / 2
     end

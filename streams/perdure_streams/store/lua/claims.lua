@@ -84,6 +84,7 @@ end
 function effects.decline(actor)
   call('XCLAIM', P .. KEY_READY .. actor.queue, GROUP, ORPHANS, 0, actor.ready)
   set(actor, 'fence', nil)
+  later.queue_again(actor)
   if actor.seat then later.vacate(actor) end
   note_ready(actor.queue, 1)
   batch.contested = true

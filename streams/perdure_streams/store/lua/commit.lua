@@ -6,10 +6,16 @@
 local GAP = 256
 local FEW_ENTRIES = 64
 
+-- By actor, the first entry of each stream that this call has begun, as XRANGE would give it.
+local first_entries = {}
+
 local function append(actor, kind, run, entry_head, payload)
   local seq = actor.top + 1
   call('XADD', P .. KEY_STREAM .. actor.address, format('0-%d', seq),
     'k', kind, 'r', run, 't', NOW_TEXT, 'h', entry_head, 'p', payload)
+  if seq == 1 then
+    first_entries[actor] = {'0-1', {'k', kind, 'r', run, 't', NOW_TEXT, 'h', entry_head, 'p', payload}}
+  end
   actor.top, batch.raises_format = seq, true
   if actor.largest and #payload + #entry_head > actor.largest then actor.largest = #payload + #entry_head end
   if #payload == REFERENCE_BYTES then later.claim_payload(actor, kind, run, seq, payload) end

@@ -52,9 +52,17 @@ function later.deliver_permit(actor, run, entry_head, payload)
   set(actor, 'permit', deliver(actor, ENTRY_REPLY, run, entry_head, payload, true))
 end
 
+-- For an actor that loses its owner. A child counts as running from its claim; see admission.lua.
+function later.queue_again(actor)
+  if actor.active or actor.waiting == 0 or not is_task(actor.address) then return end
+  local run = unless_damaged(get_run, string.sub(actor.address, 2))
+  if run and run.mail == 1 and run.phase == PHASE_RUNNING then set(run, 'phase', PHASE_QUEUED) end
+end
+
 -- Ends a lease, and queues the actor anew if it has work left or the owner asks for that (`again`).
 local function release(actor, seen, queue, again, has_permit)
   unqueue(actor)
+  later.queue_again(actor)
   if queue ~= '' then set(actor, 'queue', queue) end
   if again or (actor.news or 0) > seen or (actor.waiting > 0 and not actor.active) then
     enqueue(actor, has_permit or (actor.permit or 0) > seen)

@@ -55,8 +55,8 @@ end
 local function read_range(actor, low, high, into)
   while low <= high and #into < PAGE and batch.budget > 0 do
     local most = math.min(fitting(actor.largest), PAGE - #into)
-    local items = call('XRANGE', P .. KEY_STREAM .. actor.address, format('0-%d', low), format('0-%d', high),
-      'COUNT', most)
+    local items = actor.top == 1 and first_entries[actor] and {first_entries[actor]}
+      or call('XRANGE', P .. KEY_STREAM .. actor.address, format('0-%d', low), format('0-%d', high), 'COUNT', most)
     local stop = #items < most and high or seq_of(items[most])
     if #items <= stop - low and low > last_gone(actor) and not is_intact(actor) then
       -- An entry with no fields is what readers refuse as damaged.

@@ -22,6 +22,7 @@ end
 -- Takes an actor from its owner.
 local function orphan(actor, worker, crashed)
   set(actor, 'fence', nil)
+  later.queue_again(actor)
   set(actor, 'seen', nil)
   if actor.seat then later.vacate(actor) end
   local run = actor.active and get_run(actor.active)
