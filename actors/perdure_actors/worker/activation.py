@@ -34,6 +34,7 @@ CROWD, CROWDED_DIVISOR = 512, 10
 TENURE_LINGERS = 3
 # While another project's work waits for its slot, that is after this long.
 RIVALLED_SECONDS = 0.1
+_TURNING_POINTS = frozenset({kinds.Start, kinds.End, kinds.Continue, kinds.Parked})
 
 
 class Activation(Owner):
@@ -45,7 +46,7 @@ class Activation(Owner):
     )  # fmt: skip
 
     def __init__(self, worker: Host, partition: int, lease: Lease) -> None:
-        self.worker, self.lease = worker, Lease(*lease[:-1], loaded=[])
+        self.worker, self.lease = worker, lease
         self.committer = Committer(worker.store, partition, lease, self)
         # System actors need no slot: the steps that fill the slots may be waiting for one of them.
         service = is_system_actor(lease.address)
@@ -90,8 +91,12 @@ class Activation(Owner):
 
     def tick(self) -> None:
         """Do all that can be done now. It runs in a plain callback of the worker's loop."""
-        self.scheduled = False
         committer = self.committer
+        # Decoding waits for its turn, so that a claim of many actors does not hold up the loop.
+        if (loaded := self.lease.loaded) is not None and not committer.closing:
+            self.lease.loaded = None
+            committer.start(loaded)
+        self.scheduled = False
         if not committer.closing and committer.loaded:
             try:
                 self.dispatcher.work()
@@ -299,23 +304,26 @@ class Activation(Owner):
 
     def landed(self, entries: list[Entry]) -> None:
         runs, worker = self.dispatcher.runs, self.worker
-        hooks = worker.hooks
         for entry in entries:
             if (run := runs.get(entry.run)) is not None:
-                for hook in hooks.committed:  # not through `call_hooks`: this is for every entry
+                for hook in worker.hooks.committed:  # not through `call_hooks`, which costs more
                     try:
                         hook(run, entry)
                     except Exception as error:
                         worker.hook_failed(hook, error)
-                if (hooks.run_started or hooks.run_ended) and run.of_app:
-                    self._tell_of_start_or_end(run, entry)
-            if type(entry) is kinds.End:
-                runs.pop(entry.run, None)
-                if entry.name == PHASE_FAILED:
-                    self._variables_of(run).run(log_failure, worker.store.vault, entry, run)
-            elif type(entry) is kinds.Parked:
-                reason = worker.store.vault.show_note(entry.reason)
-                log.warning("The run %r is parked. %s", entry.run, reason)
+            if type(entry) in _TURNING_POINTS:
+                self._turned(run, entry)
+
+    def _turned(self, run: RunInfo | None, entry: Entry) -> None:
+        hooks, vault = self.worker.hooks, self.worker.store.vault
+        if (hooks.run_started or hooks.run_ended) and run is not None and run.of_app:
+            self._tell_of_start_or_end(run, entry)
+        if type(entry) is kinds.End:
+            self.dispatcher.runs.pop(entry.run, None)
+            if entry.name == PHASE_FAILED:
+                self._variables_of(run).run(log_failure, vault, entry, run)
+        elif type(entry) is kinds.Parked:
+            log.warning("The run %r is parked. %s", entry.run, vault.show_note(entry.reason))
 
     def streamed(self) -> None:
         if self.attempts.running > self.attempts.lingering:

@@ -232,7 +232,7 @@ class Worker:
         activation = self.activations[lease.address] = Activation(self, partition, lease)
         activation.take_slot()
         activation.committer.confirmed = confirmed
-        activation.committer.start(lease.loaded)
+        activation.wake()
         if doubtful:
             activation.committer.check()
         return activation
@@ -247,7 +247,10 @@ class Worker:
         self._woken.append(activation)
         if not self._ticking:
             self._ticking = True
-            self.loop.call_soon(self._tick, context=self._variables)
+            self._tick_soon()
+
+    def _tick_soon(self) -> None:
+        self.loop.call_soon(self._tick, context=self._variables)
 
     def _tick(self) -> None:
         # A few at a time, so that the server works on their commits while the rest are ticked.
@@ -258,9 +261,13 @@ class Worker:
                 if clock.monotonic() > deadline:
                     break
         finally:
-            self._ticking = bool(woken)
-            if woken:
-                self.loop.call_soon(self._tick, context=self._variables)
+            if not woken:
+                self._ticking = False
+            elif woken[0].committer.batcher.has_a_backlog:
+                # One pass later, so that a reply which has come is followed by the next call first.
+                self.loop.call_soon(self._tick_soon)
+            else:
+                self._tick_soon()
 
     def offer(self, committer: Committer, freed: int) -> None:
         self.poller.offer(committer, freed)

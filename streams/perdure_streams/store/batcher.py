@@ -175,6 +175,11 @@ class Batcher:
         """The server's time in milliseconds, as near as its last reply tells."""
         return int((clock.monotonic() + self._server_offset) * 1000)
 
+    @property
+    def has_a_backlog(self) -> bool:
+        """Whether enough is queued to be worth a call of its own."""
+        return len(self._queue) >= 2 * HALVED_FROM
+
     def submit(self, operation: Operation) -> None:
         self._queue.append(operation)
         if (wakeup := self._wakeup) is not None:
@@ -337,11 +342,21 @@ class Batcher:
         self.time, self.confirmed = now, asked
         for operation, result in answers:
             try:
-                _tell(operation, result)
-            except Exception:
-                # The other operations still get their replies, and this one's owner starts over.
-                log.exception("Could not report that an operation has failed.")
-                self._loop.call_soon(self._store.distrust, self.partition)
+                if type(result) is bytes and result[:1] == _FAULT:
+                    operation.failed(_script_fault(result))
+                else:
+                    operation.answered(result)
+            except Exception as error:
+                self._not_understood(operation, error)
+
+    def _not_understood(self, operation: Operation, error: Exception) -> None:
+        log.error("Could not act on the server's reply.", exc_info=error)
+        try:
+            operation.failed(Unreadable(f"The server's reply was not understood: {error!r}."))
+        except Exception:
+            # The other operations still get their replies, and this one's owner starts over.
+            log.exception("Could not report that an operation has failed.")
+            self._loop.call_soon(self._store.distrust, self.partition)
 
     async def _exchange(self, words: list[Arg], app_id: str, mode: str) -> Any:
         store = self._store
@@ -426,17 +441,6 @@ class Batcher:
         if connection is not None:
             self.has_been_cut = True
             await connection.disconnect(nowait=True)
-
-
-def _tell(operation: Operation, result: Any) -> None:
-    try:
-        if type(result) is bytes and result[:1] == _FAULT:
-            operation.failed(_script_fault(result))
-        else:
-            operation.answered(result)
-    except Exception as error:
-        log.exception("Could not act on the server's reply.")
-        operation.failed(Unreadable(f"The server's reply was not understood: {error!r}."))
 
 
 async def _ask(connection: Connection, command: tuple[Arg, ...]) -> Any:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import msgpack
@@ -15,7 +16,8 @@ SECOND_LOOK_SECONDS = 0.3
 SILENT_MS = 2000
 
 
-class Lease(NamedTuple):
+@dataclass(slots=True)
+class Lease:
     """A worker's right to run one actor, with what it needs to begin."""
 
     address: str
@@ -26,7 +28,8 @@ class Lease(NamedTuple):
     deaths: int  # workers that ever lost it
     seen: int  # how far its last owner had fed the active run, if it let it go of its own accord
     removed: int  # entries up to this one may have been deleted or trimmed
-    loaded: list[Any]  # for `Loaded.of`; empty if the batch had read its fill
+    #: For `Loaded.of`. Empty if the batch had read its fill, and None once it has been taken.
+    loaded: list[Any] | None
 
     @classmethod
     def of(cls, reply: list[Any]) -> "Lease":
