@@ -93,12 +93,12 @@ def _describe(
     """What the message carries for its run, and what the run's record is found and ended by."""
     options: Any = target.options
     sender = None if sender is None or sender.system else sender
-    if sender is not None:
-        carried.update((n, sender.options[n]) for n in _FROM_STARTER if n in sender.options)
+    if sender is not None and sender.options:
+        _copy(_FROM_STARTER, sender.options, carried)
     if sender is not None and options.get("root"):
         carried["root"] = True
     elif sender is not None:
-        carried.update((n, sender.options[n]) for n in _FROM_PARENT if n in sender.options)
+        _copy(_FROM_PARENT, sender.options, carried)
         carried["parent"] = sender.id
         depth = carried["depth"] = sender.options.get("depth", 0) + 1
         if depth % CHECKPOINT_DEPTH == 0:
@@ -107,7 +107,7 @@ def _describe(
         if owner and target.address is None:
             carried["owner"] = owner  # the nearest actor above this task
     if options:
-        carried.update((n, options[n]) for n in (*_FROM_STARTER, "timeout") if n in options)
+        _copy((*_FROM_STARTER, "timeout"), options, carried)
     if "id" in options:
         carried["label"] = target.label  # even None, which tells it from a message of format 1
     if ceiling := options.get("budget"):
@@ -127,6 +127,12 @@ def _describe(
         fields += ("bond", constants.BOND_DETACHED)
     elif target.managed:
         fields += ("bond", constants.BOND_MANAGED)
+
+
+def _copy(names: tuple[str, ...], source: dict[str, Any], into: dict[str, Any]) -> None:
+    for name in names:
+        if name in source:
+            into[name] = source[name]
 
 
 def _inherit_version(

@@ -92,10 +92,11 @@ class ActorLog:
                     continue
                 self._pass_over(seq - 1, skips_mail)
             kind = type(entry)
-            if seq == self.mail_through + 1 and kind not in _MAIL:
+            if kind in _MAIL:
+                if seq != self.mail_through + 1 or not self._collect(entry):
+                    _cover(self._unread, seq, seq)
+            elif seq == self.mail_through + 1:
                 self.mail_through = seq
-            elif kind in _MAIL and (seq != self.mail_through + 1 or not self._collect(entry)):
-                _cover(self._unread, seq, seq)
             self._weight += len(entry.payload) + ENTRY_BYTES
             if kind in _COMMONEST:
                 self.records.setdefault(entry.run, []).append(entry)

@@ -53,6 +53,8 @@ ISSUED_AT_ONCE = 64
 # blocks. Later calls wait for ever, or a loop that swallows the refusals would never yield.
 REFUSALS = 256
 
+# These answer no call.
+_UNASKED = frozenset({kinds.Signal, kinds.Cancel, kinds.Resume, kinds.Branch})
 _is_done = asyncio.Future.done
 
 
@@ -156,12 +158,10 @@ class Replay:
     def accept(self, entry: Entry) -> None:
         """Take in an entry of this run that has been committed since the journal was made."""
         entry = self.journal.add(entry)
-        kind = type(entry)
-        call = self._calls.get(entry.key)
-        if call is not None:
+        if (call := self._calls.get(entry.key)) is not None:
             if call.open and self.journal.outcomes.get(entry.key) is entry:
                 self._offer(entry)
-        elif kind is kinds.Signal:
+        elif (kind := type(entry)) is kinds.Signal:
             self._offer_signal(entry.name)
         elif kind is kinds.Cancel:
             self._offer(entry)
@@ -266,41 +266,47 @@ class Replay:
             self._offer(signals[0])
 
     def _deliver(self, entry: Entry) -> bool:
+        """Returns whether the handler took it."""
         kind = type(entry)
-        if kind is kinds.Signal:
-            if not self._deliver_signal(entry):
-                return False
-        elif kind is kinds.Cancel:
-            self._deliver_cancel()
-        elif kind is kinds.Resume:
-            self.resumes += 1
-        elif kind is kinds.Branch:
-            self.branched += 1
-            context: Any = self.loop.variables[current]
-            context.reseed()
-        else:
+        if kind not in _UNASKED:
             call = self._calls[entry.key]
-            call.open, call.settled_at = False, len(self._calls)
+            call.open, call.settled_at, waiter = False, len(self._calls), call.waiter
             if not call.cancelled:
                 self._stop_waiting(call)
                 if kind is kinds.Fired:
                     self.unwinding.fired(call)
-                if type(call.waiter) is Timer:
-                    self._fire(call.waiter)
+                if type(waiter) is Timer:
+                    self._fire(waiter)
                 elif type(call) is Stop:
                     self._end_stopped(call, entry)
-                elif call.waiter is not None and not _is_done(call.waiter):
-                    call.waiter.set_result(entry)
+                elif waiter is not None and not _is_done(waiter):
+                    waiter.set_result(entry)
             call.waiter = call.payload = call.variables = call.arguments = None
+        elif not self._deliver_unasked(entry):
+            return False
         if self.drained:
             self.drained.clear()
         if entry.seq > self.horizon:
             self.horizon = entry.seq
-            if entry.seq > self._known:
+            if self.replaying and entry.seq > self._known:
                 self.replaying = False
         if entry.time > self.time:
             self.time = entry.time
-            self.loop.clock = max(self.loop.clock, (entry.time - self.started) / 1000)
+            if (elapsed := (entry.time - self.started) / 1000) > self.loop.clock:
+                self.loop.clock = elapsed
+        return True
+
+    def _deliver_unasked(self, entry: Entry) -> bool:
+        if type(entry) is kinds.Signal:
+            return self._deliver_signal(entry)
+        if type(entry) is kinds.Cancel:
+            self._deliver_cancel()
+        elif type(entry) is kinds.Resume:
+            self.resumes += 1
+        else:
+            self.branched += 1
+            context: Any = self.loop.variables[current]
+            context.reseed()
         return True
 
     def _deliver_signal(self, entry: Entry) -> bool:

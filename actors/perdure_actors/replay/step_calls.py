@@ -25,7 +25,6 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
     scope.maybe_forgotten -= 1
     replay, vault, signature = scope.replay, scope.vault, step.signature
     plain: Any = None if kwargs or step.identity else signature.as_they_are(args)
-    packed = b""
     if is_flat := plain is not None:
         # One packing serves for the digest and, if it is short, for the record.
         identity, packed = plain, pack(plain if len(plain) < 2 else dict(sorted(plain.items())))
@@ -35,17 +34,13 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
         digest = vault.digest([step.name, identity]).hex()
     origin = _variant_of(scope, step) if step.constants else step.stored_origin
     effect = effect_digest(scope, step.name, step.effect(*args, **kwargs)) if step.effect else ""
-    key, passed_over = "", None
-    while True:
-        if replay.matcher is not None:
-            try:
-                key, passed_over = replay.matcher.key_for(step, digest, origin, effect)
-            except Shared as shared:
-                await scope.park(_two_functions(step.name, shared.record))
-        call = replay.call(digest, step.name, key)
-        may_differ = call.recorded and signature.has_defaults
-        if not (may_differ and scope.is_for_other_defaults(call, signature)):
-            break
+    if replay.matcher is None:
+        call, passed_over = replay.call(digest, step.name), None
+    else:
+        try:
+            call, passed_over = _matched(scope, step, digest, origin, effect)
+        except Shared as shared:
+            await scope.park(_two_functions(step.name, shared.record))
     call.step = step
     if not call.recorded:
         call.origin, call.effect, call.variables = origin, effect, copy_context()
@@ -65,16 +60,15 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
         if replay.unclaimed:
             call.former = passed_over or scope.renamed(call, lambda name: [name, identity])
     try:
-        record = await replay.expect_step(call)
+        record: Any = await replay.expect_step(call)
     except asyncio.CancelledError:
         replay.abandon(call)
         raise
-    assert isinstance(record, kinds.Step)
     try:
         # A result that this worker has just sealed is decoded from the very bytes that it sealed.
         sealed, call.sealed = call.sealed, None
-        own = sealed[1] if sealed is not None and sealed[0] is record.payload else None
-        plain = unpack(own or vault.open_packed(record.payload))
+        payload = record.payload
+        plain = unpack(sealed[1] if sealed and sealed[0] is payload else vault.open_packed(payload))
         if record.ok:
             return signature.result.load(plain, step.what)
     except Unreadable as error:
@@ -87,6 +81,20 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
             "a new run."
         )
     raise scope.blamed(failure, call)
+
+
+def _matched(
+    scope: Scope, step: Step[..., Any], digest: str, origin: list[Any], effect: str
+) -> tuple[Call, Entry | None]:
+    """Make the call in a run that has records. Also gives a record that it has passed over."""
+    replay, signature = scope.replay, step.signature
+    assert replay.matcher is not None
+    while True:
+        key, passed_over = replay.matcher.key_for(step, digest, origin, effect)
+        call = replay.call(digest, step.name, key)
+        may_differ = call.recorded and signature.has_defaults
+        if not (may_differ and scope.is_for_other_defaults(call, signature)):
+            return call, passed_over
 
 
 def _is_for(branch: kinds.Branch, call: Call, journal: Journal) -> bool:

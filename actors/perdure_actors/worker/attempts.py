@@ -21,6 +21,7 @@ from perdure_actors.arguments.capture import captured_from, with_requests
 from perdure_actors.durations import milliseconds
 from perdure_actors.errors import NotDurable
 from perdure_actors.model.context import current
+from perdure_actors.model.empties import EMPTY_LIST
 from perdure_actors.model.hooks import RunInfo
 from perdure_actors.replay.call import Call
 from perdure_actors.replay.divergence import possible_repeat
@@ -143,7 +144,7 @@ class StepRunner(StepInfo):
     def note_request(self, describe: Callable[[], Mapping[str, object]]) -> None:
         if self.step.transcript:
             lists = self._execution.context.scope.last_lists
-            self._requests.append(captured_from(describe, (), {}, lists))
+            self._requests += [captured_from(describe, (), {}, lists)]
 
     def _report(self) -> StepOutput:
         if self._reports is None:
@@ -192,7 +193,7 @@ class StepRunner(StepInfo):
     def _start(self, first: bool) -> asyncio.Task[None]:
         """Each attempt has a task of its own, and so sees no variable that an earlier one set."""
         self._entered = False
-        self._requests: list[dict[str, Any]] = []
+        self._requests: list[dict[str, Any]] = EMPTY_LIST
         task = start_task(self.drive(first), self._variables.copy(), self.worker.loop)
         self.worker.steps.add(task)
         return task
@@ -558,11 +559,11 @@ class StepRunner(StepInfo):
         # An outcome leaves as the attempt ends, which is at once unless a thread is still running.
         at_once = ok and not self._in_thread and activation.execution is self._execution
         commit = activation.committer.commit if at_once else self._link.commit
-        kind = kinds.Step if retry_in is None else kinds.Retry
-        own = (ok, call.stored_excerpt(vault), self.attempt, self._began, call.origin, call.passed)
-        commit.append(
-            kind(self.run.id, call.key, step.name, payload, 0, 0, *own, call.arguments is None)
-        )
+        entry = (kinds.Step if retry_in is None else kinds.Retry)(
+            self.run.id, call.key, step.name, payload, 0, 0, ok, call.stored_excerpt(vault),
+            self.attempt, self._began, call.origin, call.passed, call.arguments is None,
+        )  # fmt: skip
+        commit.append(entry)
         if retry_in is None:
             self._recorded = True
         else:
