@@ -91,12 +91,8 @@ class Activation(Owner):
 
     def tick(self) -> None:
         """Do all that can be done now. It runs in a plain callback of the worker's loop."""
-        committer = self.committer
-        # Decoding waits for its turn, so that a claim of many actors does not hold up the loop.
-        if (loaded := self.lease.loaded) is not None and not committer.closing:
-            self.lease.loaded = None
-            committer.start(loaded)
         self.scheduled = False
+        committer = self.committer
         if not committer.closing and committer.loaded:
             try:
                 self.dispatcher.work()

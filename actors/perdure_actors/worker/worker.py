@@ -232,7 +232,9 @@ class Worker:
         activation = self.activations[lease.address] = Activation(self, partition, lease)
         activation.take_slot()
         activation.committer.confirmed = confirmed
-        activation.wake()
+        # At once and not in its turn: a cancel or a lost lease must be heard before the run begins.
+        loaded, lease.loaded = lease.loaded, []
+        activation.committer.start(loaded)
         if doubtful:
             activation.committer.check()
         return activation

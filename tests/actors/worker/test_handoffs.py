@@ -252,3 +252,20 @@ async def test_a_child_that_was_claimed_at_once_and_never_begun_is_queued_again(
     async with app.worker():
         await outcome(run)
     assert effects == ["child"]
+
+
+@pytest.mark.parametrize("force", [False, True])
+async def test_a_run_that_is_cancelled_between_its_claim_and_its_turn_does_not_begin(
+    app, job, effects, monkeypatch, force
+):
+    async with app.worker() as worker:
+        with monkeypatch.context() as patch:
+            patch.setattr(Activation, "tick", lambda a: setattr(a, "scheduled", False))
+            run = await job.spawn("unwanted")
+            activation = await until(lambda: worker.activations.get("/" + run.id))
+            committer = activation.committer
+            await run.cancel(force=force)
+            await until(lambda: committer.over or committer.actor_log.cancels)
+        activation.wake()
+        await phase(run, "cancelled")
+    assert effects == []

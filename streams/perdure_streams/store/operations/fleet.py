@@ -28,8 +28,7 @@ class Lease:
     deaths: int  # workers that ever lost it
     seen: int  # how far its last owner had fed the active run, if it let it go of its own accord
     removed: int  # entries up to this one may have been deleted or trimmed
-    #: For `Loaded.of`. Empty if the batch had read its fill, and None once it has been taken.
-    loaded: list[Any] | None
+    loaded: list[Any]  # for `Loaded.of`; empty if the batch had read its fill, and once it is used
 
     @classmethod
     def of(cls, reply: list[Any]) -> "Lease":
