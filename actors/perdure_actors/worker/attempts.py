@@ -21,7 +21,6 @@ from perdure_actors.arguments.capture import captured_from, with_requests
 from perdure_actors.durations import milliseconds
 from perdure_actors.errors import NotDurable
 from perdure_actors.model.context import current
-from perdure_actors.model.empties import EMPTY_LIST
 from perdure_actors.model.hooks import RunInfo
 from perdure_actors.replay.call import Call
 from perdure_actors.replay.divergence import possible_repeat
@@ -144,7 +143,7 @@ class StepRunner(StepInfo):
     def note_request(self, describe: Callable[[], Mapping[str, object]]) -> None:
         if self.step.transcript:
             lists = self._execution.context.scope.last_lists
-            self._requests += [captured_from(describe, (), {}, lists)]
+            self._requests.append(captured_from(describe, (), {}, lists))
 
     def _report(self) -> StepOutput:
         if self._reports is None:
@@ -193,7 +192,7 @@ class StepRunner(StepInfo):
     def _start(self, first: bool) -> asyncio.Task[None]:
         """Each attempt has a task of its own, and so sees no variable that an earlier one set."""
         self._entered = False
-        self._requests: list[dict[str, Any]] = EMPTY_LIST
+        self._requests: list[dict[str, Any]] = []
         task = start_task(self.drive(first), self._variables.copy(), self.worker.loop)
         self.worker.steps.add(task)
         return task
