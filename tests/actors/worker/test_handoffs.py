@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 
@@ -222,24 +223,24 @@ async def test_a_child_that_was_claimed_at_once_and_never_begun_is_queued_again(
     app, job, effects, monkeypatch, ending
 ):
     @app.task
-    async def parent() -> None:
-        await wait_signal("go")
-        await job.options(id="child")("child")
+    async def parent(name: str) -> None:
+        await job.options(id=name)(name)
 
-    async def listed(wanted):
-        return [run.id async for run in app.runs(name="job", phase=wanted)]
+    async def listings():
+        found = [(p, run.id) for p in ("queued", "running") async for run in app.runs(phase=p)]
+        return [listed_as for listed_as, run_id in found if run_id == child.id]
 
-    tick, child = Activation.tick, app.get_run("child")
+    tick = Activation.tick
     with monkeypatch.context() as patch:
-        patch.setattr(Activation, "tick", lambda a: a.lease.address == "/child" or tick(a))
-        patch.setattr("perdure_actors.worker.poller.POLL_SECONDS", 600)
+        patch.setattr(Activation, "tick", lambda a: a.lease.address[:6] == "/child" or tick(a))
         async with app.worker(grace=0.01) as worker:
-            await phase(run := await parent.spawn(), "waiting")
-            await until(lambda: worker.poller.idle and not worker.poller._ready)
-            await run.signal("go")
-            activation = await until(lambda: worker.activations.get("/child"))
-            assert (await child.status()).phase == "running"
-            assert (await listed("running"), await listed("queued")) == (["child"], [])
+            for number in range(20):  # another call may come between the commit and its poll
+                child = app.get_run(f"child {number}")
+                run = await parent.spawn(child.id)
+                activation = await until(partial(worker.activations.get, "/" + child.id))
+                if (await child.status()).phase == "running":
+                    break
+            assert await listings() == ["running"]
             worker.draining = True
             if ending == "declined":
                 activation.committer.commit.decline()
@@ -248,10 +249,10 @@ async def test_a_child_that_was_claimed_at_once_and_never_begun_is_queued_again(
                 await phase(child, "queued")
     async with app:
         assert (await child.status()).phase == "queued"
-        assert (await listed("running"), await listed("queued")) == ([], ["child"])
+        assert await listings() == ["queued"]
     async with app.worker():
         await outcome(run)
-    assert effects == ["child"]
+    assert effects.count(child.id) == 1
 
 
 @pytest.mark.parametrize("force", [False, True])
