@@ -93,7 +93,7 @@ def _describe(
     """What the message carries for its run, and what the run's record is found and ended by."""
     options: Any = target.options
     sender = None if sender is None or sender.system else sender
-    if sender is not None and sender.options:
+    if sender is not None:
         _copy(_FROM_STARTER, sender.options, carried)
     if sender is not None and options.get("root"):
         carried["root"] = True

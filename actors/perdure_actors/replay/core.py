@@ -288,7 +288,7 @@ class Replay:
             self.drained.clear()
         if entry.seq > self.horizon:
             self.horizon = entry.seq
-            if self.replaying and entry.seq > self._known:
+            if entry.seq > self._known:
                 self.replaying = False
         if entry.time > self.time:
             self.time = entry.time

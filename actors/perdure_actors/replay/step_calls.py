@@ -60,10 +60,11 @@ async def call_step(scope: Scope, step: Step[..., Any], args: Any, kwargs: Any) 
         if replay.unclaimed:
             call.former = passed_over or scope.renamed(call, lambda name: [name, identity])
     try:
-        record: Any = await replay.expect_step(call)
+        record = await replay.expect_step(call)
     except asyncio.CancelledError:
         replay.abandon(call)
         raise
+    assert isinstance(record, kinds.Step)
     try:
         # A result that this worker has just sealed is decoded from the very bytes that it sealed.
         sealed, call.sealed = call.sealed, None

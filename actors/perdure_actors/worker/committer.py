@@ -339,34 +339,32 @@ class Committer:
             self._give_back()
             return
         batcher = self._store.batcher(self._partition, True) if self._bulk else self.batcher
-        # A number alone says that nobody else has appended since the owner last read.
-        if is_alone := type(reply) is int:
+        if type(reply) is int:
             self.followed, seq = reply > 0, abs(reply)
         else:
             seq = reply[0]
-        entries, at, first = commit.entries, batcher.time, seq
-        for entry in entries:
+        at = batcher.time
+        for entry in commit.entries:
             entry.seq, entry.time = seq, at
             seq += 1
         self.answered_to += 1
         self.confirmed = batcher.confirmed
-        self._owner.landed(entries)
+        self._owner.landed(commit.entries)
         if self._final is not None and commit is not self._final:
             self._submit_final()
-        elif self._final is not None or not (is_alone or len(reply) > 1):
+        elif self._final is not None or (type(reply) is not int and len(reply) == 1):
             self._end(self._final is None)
-        elif not is_alone or first != self.actor_log.seen + 1 or self._ahead or self._waiters:
-            self._take(reply, seq - 1, entries)
-        elif commit.chunks and self._is_all_that_is_new(commit):
-            self.actor_log.extend(entries, seq - 1)
-            self._top = seq - 1
+        elif commit.chunks and type(reply) is int and self._is_all_that_is_new(commit):
+            self.actor_log.extend(commit.entries, seq - 1)
+            self._top = max(self._top, seq - 1)
             self._owner.streamed()
         else:
-            self._ingest(seq - 1, seq - 1, entries)
+            self._take(reply, seq - 1, commit.entries)
 
     def _is_all_that_is_new(self, commit: Commit) -> bool:
+        """Whether it has only chunks, and nothing waits for its answer."""
         only_chunks = commit.chunks == len(commit.entries) and not commit.effects
-        return only_chunks and self._top <= self.actor_log.seen
+        return only_chunks and not self._waiters and self._top <= self.actor_log.seen
 
     def _give_back(self) -> None:
         """A run in the commit had been ended from outside, so none of it was written."""

@@ -17,7 +17,6 @@ STEP_MS = (5, 25, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 60_000, 300_0
 RUN_MS = (*STEP_MS, 1_800_000, 7_200_000, 86_400_000)
 COMMIT_MS = (0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 1000, 5000)
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
-_COUNTED = frozenset({kinds.Start, kinds.End, kinds.Continue, kinds.Usage, kinds.Retry})
 
 #: A row of numbers for each set of label values. A histogram's is its buckets, then its sum.
 Table = dict[tuple[str, ...], list[float]]
@@ -91,7 +90,7 @@ class Meter(Middleware):
             row = self.steps[entry.name, "done" if ok else "failed"]
             # One that middleware refused never began.
             _observe(row, STEP_MS, began and entry.time - began)
-        elif run.system or type(entry) not in _COUNTED:
+        elif run.system:
             return
         elif type(entry) is kinds.Start:
             self._started(run, entry)
